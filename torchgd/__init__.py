@@ -1,0 +1,27 @@
+"""Gradient descent and linear regression on PyTorch tensors, fused on the CPU and on CUDA."""
+
+from torchgd.linear.modules import Lasso, LinearRegression, Ridge
+from torchgd.optim.adagrad import Adagrad
+from torchgd.optim.adam import Adam, AdamW
+from torchgd.optim.gd import GD
+from torchgd.optim.rmsprop import RMSprop
+from torchgd.optim.schedules import ExponentialDecay, InverseSqrtDecay, InverseTimeDecay
+from torchgd.optim.sgd import SGD, Momentum
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GD",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "ExponentialDecay",
+    "InverseSqrtDecay",
+    "InverseTimeDecay",
+    "Lasso",
+    "LinearRegression",
+    "Momentum",
+    "RMSprop",
+    "Ridge",
+]

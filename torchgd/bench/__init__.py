@@ -1,0 +1,1 @@
+"""The benchmark command. It uses only the public API."""

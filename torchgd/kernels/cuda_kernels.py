@@ -1,0 +1,225 @@
+"""The Triton kernels. `cuda.py` binds the names that vary, and launches them.
+
+All take the same arguments, so that Triton builds one launcher: the table's address, the address of
+the kernel's float64 output or input, and the number of rows.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from torchgd.kernels import rule, table
+from torchgd.kernels.porting import port, rebind
+from torchgd.kernels.rule import Factors, Rule
+
+BLOCK = tl.constexpr(table.BLOCK)
+HEADER = tl.constexpr(table.HEADER)
+WIDTH = tl.constexpr(table.WIDTH)
+MAX_NORM = tl.constexpr(table.MAX_NORM)
+SKIP = tl.constexpr(table.SKIP)
+WEIGHT = tl.constexpr(table.WEIGHT)
+STATE = tl.constexpr(table.STATE)
+COUNT = tl.constexpr(table.COUNT)
+GRAD = tl.constexpr(table.GRAD)
+START = tl.constexpr(table.START)
+SIZE = tl.constexpr(table.SIZE)
+SETTINGS = tl.constexpr(table.SETTINGS)
+RATE = tl.constexpr(table.RATE)
+ROOT = tl.constexpr(table.ROOT)
+
+# Bound for each variant by `specialize`.
+REAL: Any = None
+KEEPS_A: Any = None
+KEEPS_B: Any = None
+KEEPS_C: Any = None
+Settings: Any = None
+FIELDS: Any = None
+rule_function: Any = None
+
+
+@triton.jit
+def _sqrt(x: Any) -> Any:
+    if x.dtype == tl.float32:  # where `tl.sqrt` is an approximation
+        return tl.sqrt_rn(x)
+    else:
+        return tl.sqrt(x)
+
+
+@triton.jit
+def _power(base: Any, exponent: Any) -> Any:
+    return tl.exp(exponent * tl.log(base))
+
+
+@triton.jit
+def _maximum(x: Any, y: Any) -> Any:
+    return tl.where(y > x, y, x)
+
+
+@triton.jit
+def _minimum(x: Any, y: Any) -> Any:
+    return tl.where(y < x, y, x)
+
+
+def _jit(function: Any) -> Any:
+    # The interpreter looks for Triton's language among a function's globals.
+    return triton.jit(rebind(function, {"tl": tl}))
+
+
+_PRIMITIVES = {rule.sqrt: _sqrt, rule.power: _power, rule.maximum: _maximum, rule.minimum: _minimum}
+_clip_factor = port(rule.clip_factor, _jit, _PRIMITIVES)
+
+
+@triton.jit
+def _pointer(address: Any, dtype: tl.constexpr) -> Any:
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def _floats(words: Any) -> Any:
+    return words.to(tl.pointer_type(tl.float64))
+
+
+@triton.jit
+def _find_row(words: Any, rows: Any, block: Any) -> Any:
+    """The row that owns `block`."""
+    low = 0
+    high = rows
+    while high - low > 1:
+        middle = (low + high) >> 1
+        reached = tl.load(words + HEADER + middle * WIDTH + START) <= block
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return words + HEADER + low * WIDTH
+
+
+@triton.jit
+def _skips(words: Any, norm_address: Any) -> Any:
+    skip = tl.load(words + SKIP) != 0
+    if skip:
+        norm = tl.load(_pointer(norm_address, tl.float64))
+        skip = norm - norm != 0
+    return skip
+
+
+@triton.jit
+def _block_of(
+    row: Any, column: tl.constexpr, first: Any, dtype: tl.constexpr, whole: tl.constexpr
+) -> Any:
+    """Pointers to a block of one operand. A `whole` block is aligned, and moves 16 bytes a time."""
+    start = _pointer(tl.load(row + column), dtype) + first
+    if whole:
+        start = tl.multiple_of(start, 16)
+    return start + tl.arange(0, BLOCK)
+
+
+def count(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
+    """Advance one row's step count, and note its corrections.
+
+    `update` cannot do this itself: its blocks would race to read the count.
+    """
+    words = _pointer(address, tl.int64)
+    row = words + HEADER + tl.program_id(0) * WIDTH
+    selected = tl.load(row + WIDTH + START) > tl.load(row + START)
+    if selected & ~_skips(words, norm_address):
+        counter = _pointer(tl.load(row + COUNT), tl.float64)
+        t = tl.load(counter) + 1
+        settings = _floats(words + tl.load(row + SETTINGS))
+        h = Settings(*[tl.load(settings + i) for i in FIELDS])
+        rate, root = rule_function(h, t)
+        tl.debug_barrier()
+        tl.store(counter, t)
+        tl.store(_floats(row + RATE), rate)
+        tl.store(_floats(row + ROOT), root)
+
+
+def _update_block(
+    row: Any, first: Any, mask: Any, h: Any, factors: Any, whole: tl.constexpr
+) -> None:
+    w_at = _block_of(row, WEIGHT, first, REAL, whole)
+    w = tl.load(w_at, mask)
+    g = tl.load(_block_of(row, GRAD, first, REAL, whole), mask)
+    a = tl.zeros_like(w)
+    b = a
+    c = a
+    if KEEPS_A:
+        a_at = _block_of(row, STATE, first, REAL, whole)
+        a = tl.load(a_at, mask)
+    if KEEPS_B:
+        b_at = _block_of(row, STATE + 1, first, REAL, whole)
+        b = tl.load(b_at, mask)
+    if KEEPS_C:
+        c_at = _block_of(row, STATE + 2, first, REAL, whole)
+        c = tl.load(c_at, mask)
+    w, state = rule_function(w, g, (a, b, c), h, factors)
+    tl.store(w_at, w, mask)
+    if KEEPS_A:
+        tl.store(a_at, state[0], mask)
+    if KEEPS_B:
+        tl.store(b_at, state[1], mask)
+    if KEEPS_C:
+        tl.store(c_at, state[2], mask)
+
+
+def update(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
+    """Apply the rule to one block."""
+    words = _pointer(address, tl.int64)
+    if ~_skips(words, norm_address):
+        clip = tl.full((), 1, REAL)
+        max_norm = tl.load(_floats(words + MAX_NORM))
+        if max_norm >= 0:
+            clip = _clip_factor(tl.load(_pointer(norm_address, tl.float64)), max_norm).to(REAL)
+
+        block = tl.program_id(0)
+        row = _find_row(words, rows, block)
+        settings = _floats(words + tl.load(row + SETTINGS))
+        h = Settings(*[tl.load(settings + i).to(REAL) for i in FIELDS])
+        rate = tl.load(_floats(row + RATE)).to(REAL)
+        factors = Factors(clip, rate, tl.load(_floats(row + ROOT)).to(REAL))
+
+        first = (block - tl.load(row + START)) * BLOCK
+        left = tl.load(row + SIZE) - first
+        address_bits = tl.load(row + WEIGHT) | tl.load(row + GRAD)
+        for slot in tl.static_range(3):
+            address_bits |= tl.load(row + STATE + slot)
+        if (left >= BLOCK) & (address_bits % 16 == 0):
+            _update_block(row, first, None, h, factors, True)
+        else:
+            _update_block(row, first, tl.arange(0, BLOCK) < left, h, factors, False)
+
+
+def partial_norms(address: tl.int64, norms_address: tl.int64, rows: tl.int32) -> None:
+    """The norm of one program's share of the gradients, in float64, where float32 cannot overflow.
+
+    It reads from the last block to the first, which leaves in the cache what `update` wants first.
+    """
+    words = _pointer(address, tl.int64)
+    squares = tl.zeros((BLOCK,), tl.float64)
+    block = tl.load(words + HEADER + rows * WIDTH + START) - 1 - tl.program_id(0)
+    while block >= 0:
+        row = _find_row(words, rows, block)
+        first = (block - tl.load(row + START)) * BLOCK
+        left = tl.load(row + SIZE) - first
+        if (left >= BLOCK) & (tl.load(row + GRAD) % 16 == 0):
+            g = tl.load(_block_of(row, GRAD, first, REAL, True))
+        else:
+            g = tl.load(_block_of(row, GRAD, first, REAL, False), tl.arange(0, BLOCK) < left, 0)
+        squares += g.to(tl.float64) * g.to(tl.float64)
+        block -= tl.num_programs(0)
+    tl.store(_pointer(norms_address, tl.float64) + tl.program_id(0), tl.sqrt(tl.sum(squares)))
+
+
+def specialize(kernel: Any, update_rule: Rule, itemsize: int, slots: tuple[bool, ...]) -> Any:
+    """One of the kernels above, for a rule, a dtype and the slots that are kept."""
+    function = update_rule.corrections if kernel is count else update_rule.update
+    names = {
+        "REAL": tl.constexpr(tl.float32 if itemsize == 4 else tl.float64),
+        "KEEPS_A": tl.constexpr(slots[0]),
+        "KEEPS_B": tl.constexpr(slots[1]),
+        "KEEPS_C": tl.constexpr(slots[2]),
+        "Settings": update_rule.settings,
+        "FIELDS": tl.constexpr(tuple(range(len(update_rule.settings._fields)))),
+        "rule_function": port(function, _jit, _PRIMITIVES),
+    }
+    names["_update_block"] = triton.jit(rebind(_update_block, names))
+    return triton.jit(rebind(kernel, names), do_not_specialize=[0, 1, 2])

@@ -1,0 +1,110 @@
+"""Numba's side of the kernels: raw memory, C calls, and compilation with a cache on disk."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from torchgd.kernels.porting import helpers, rebind
+
+Pointer: TypeAlias = Any
+"""A typed address inside compiled code, indexed as in C."""
+
+# No Python exceptions for arithmetic, and no reference counts: nothing here allocates.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+
+helper = functools.partial(
+    numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS
+)
+"""Compiles a function that only other compiled functions call."""
+
+
+@intrinsic
+def pointer(_context: Any, address: Any, dtype: Any) -> Any:
+    """`pointer(address, np.float32)` is C's `(float *)address`."""
+    result = types.CPointer(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), emit
+
+
+@intrinsic(prefer_literal=True)
+def stack_words(_context: Any, count: Any) -> Any:
+    """The address of `count` words that last until the calling function returns."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        words = cgutils.alloca_once(builder, ir.ArrayType(cgutils.intp_t, count.literal_value))
+        return builder.ptrtoint(words, cgutils.intp_t)
+
+    return types.int64(count), emit
+
+
+@intrinsic
+def call_c(_context: Any, _function: Any, _first: Any, _second: Any) -> Any:
+    """Call an `int function(void *, void *)` by its address."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        prototype = ir.FunctionType(ir.IntType(32), [cgutils.intp_t] * 2)
+        return builder.call(builder.inttoptr(args[0], prototype.as_pointer()), args[1:])
+
+    return types.int32(types.int64, types.int64, types.int64), emit
+
+
+def tuple_reader(named_tuple: type[Any], dtype: Any) -> Any:
+    """A compiled function that reads float64s at an address into a `named_tuple` of `dtype`."""
+    result = types.NamedUniTuple(dtype, len(named_tuple._fields), named_tuple)
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        base = builder.inttoptr(args[0], ir.DoubleType().as_pointer())
+        words = [builder.load(cgutils.gep(builder, base, i)) for i in range(len(result))]
+        fields = [context.cast(builder, word, types.float64, dtype) for word in words]
+        return context.make_tuple(builder, result, fields)
+
+    def read(_context: Any, _address: Any) -> Any:
+        return result(types.int64), emit
+
+    return intrinsic(read)
+
+
+def compile_cached(
+    decorator: Callable[..., Any],
+    function: Any,
+    signature: str,
+    *,
+    names: dict[str, Any] | None = None,
+    sources: Iterable[Any] = (),
+    variant: object = None,
+    **options: Any,
+) -> Any:
+    """Compile `function` with `names` as globals, once for each machine.
+
+    Numba's cache looks only at the function's name and file. So the name gets a hash of all else
+    that shapes the code: this folder, the functions in `sources`, and the `variant`.
+    """
+    files = {*Path(__file__).parent.glob("*.py")}
+    reached = list(sources)
+    for source in reached:
+        files.add(Path(inspect.getfile(source)))
+        reached += [found for found in helpers(source).values() if found not in reached]
+    digest = hashlib.sha256(repr((variant, [source.__qualname__ for source in reached])).encode())
+    for file in sorted(files):
+        digest.update(file.read_bytes())
+
+    copy = rebind(function, names or {})
+    copy.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:16]}"
+    try:
+        return decorator(signature, cache=True, **_OPTIONS, **options)(copy)
+    except RuntimeError as error:
+        if "no locator available" not in str(error):  # neither the package nor home is writable
+            raise
+        return decorator(signature, **_OPTIONS, **options)(copy)

@@ -1,0 +1,282 @@
+"""The base class, which owns the step, the state and the checkpoints."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    ParamsT,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
+
+from torchgd.kernels.dispatch import Dispatcher, Members
+from torchgd.kernels.rule import Group, Guard, Keys, Number, Rule
+from torchgd.optim import checkpoint
+from torchgd.optim.options import (
+    EXTRAS,
+    WHOLE_OPTIMIZER,
+    Extras,
+    Options,
+    check_agreement,
+    check_option,
+)
+from torchgd.optim.reader import GroupReader, tensor_positions
+from torchgd.optim.state import as_count, describe, empty_slot, find_mismatch
+
+
+class FusedOptimizer(Optimizer):
+    """A `torch.optim.Optimizer` that runs one `Rule` on the best back end for each tensor.
+
+    Every subclass takes these keywords:
+
+    Args:
+        max_grad_norm: clip by the norm over all groups, as `clip_grad_norm_` does, but inside the
+            step and without changing `p.grad`. `inf` only measures.
+        skip_nonfinite: a step with a NaN or inf gradient changes nothing.
+        l1: a proximal L1 penalty, for a loss that has no L1 term of its own. The fixed point
+            minimises `loss + l1·‖w‖₁`, with exact zeros. It may differ between groups.
+
+    Attributes:
+        grad_norm: the last step's norm before clipping, a fresh 0-d tensor each time; None
+            without `max_grad_norm`.
+    """
+
+    _rule: ClassVar[Rule]
+    _slot_names: ClassVar[tuple[str, ...]]
+    _takes_sparse: ClassVar[bool] = False
+
+    grad_norm: Tensor | None = None
+    _skipped: Number = 0
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], extras: Extras) -> None:
+        if unknown := extras.keys() - EXTRAS.keys():
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword {min(unknown)!r}")
+        # A subclass may have put options of its own in `self.defaults` already.
+        self.defaults = {**defaults, **vars(self).get("defaults", {}), **EXTRAS, **extras}
+        self.param_groups = []
+        self._reset_caches()
+        self._check_group(self.defaults)
+        super().__init__(params, self.defaults)
+
+    # What a rule's class supplies.
+
+    def _settings(self, options: Options) -> Any:
+        """A group's options as the rule's settings."""
+        raise NotImplementedError
+
+    def _keys(self, options: Options) -> Keys:
+        """The state that a group keeps."""
+        raise NotImplementedError
+
+    def _first_settings(self, settings: Any) -> Any:
+        """The settings for a parameter whose state has only just been made."""
+        return settings
+
+    def _new_slot(self, param: Tensor, group: Options) -> Tensor:
+        return empty_slot(param).zero_()
+
+    def _is_local(self, settings: Any) -> bool:
+        """Whether a zero gradient changes nothing, so that a sparse one need not be made dense."""
+        return False
+
+    def _check_group(self, group: Options) -> None:
+        """Raise `ValueError` if the options cannot be used."""
+        for name in self._reader.names:
+            check_option(name, group)
+        self._reader.read(self, group)
+
+    # The step.
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps `skip_nonfinite` has cancelled. On CUDA, reading it waits for them."""
+        return int(self._skipped)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient. Calls `closure` first and returns its loss."""
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        """`step` without its hooks, for subclasses to call."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update(*self._reader.gather(self))
+        return loss
+
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """Wrap `step` for hooks and the profiler, but pay for that only while one is active.
+
+        torch's wrapper costs more than a small model's whole step. It calls this at the first
+        construction, when the compiler that `disable` imports is already loaded.
+        """
+        plain = torch.compiler.disable(func)  # tracing Numba's compiler would crash
+        observed = Optimizer.profile_hook_step(plain)
+        is_profiling = torch.autograd._profiler_enabled
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or (not torch.compiler.is_dynamo_compiling() and is_profiling())
+            ):
+                return observed(self, *args, **kwargs)
+            return plain(self, *args, **kwargs)
+
+        return step
+
+    def _update(self, groups: list[Group], guard: Guard | None) -> None:
+        made: list[tuple[Tensor, str]] = []
+        norm = self._dispatcher.step(
+            groups, self.state, guard, functools.partial(self._prepare, made)
+        )
+        self.grad_norm = None
+        if guard is None:
+            return
+        if self.param_groups[0]["max_grad_norm"] is not None:
+            self.grad_norm = _as_grad_norm(norm, groups)
+        if guard.skip_nonfinite:
+            skipped = guard.skips(norm)
+            self._skipped += skipped
+            if made and skipped:  # the only wait for a GPU, and only in a step that makes state
+                for param, key in made:
+                    del self.state[param][key]
+                    if not self.state[param]:
+                        del self.state[param]
+
+    def _prepare(
+        self, made: list[tuple[Tensor, str]], groups: list[Group], members: Members
+    ) -> list[Group] | None:
+        """Check the parameters that the kernels turned down, then complete their state.
+
+        Notes new entries in `made`. Returns the groups to step if any state has changed.
+        """
+        for group, index in members:
+            self._check_param(group.params[index], group.grads[index], group.keys)
+
+        changed = False
+        options = dict(zip(map(id, groups), self.param_groups, strict=True))
+        for group, index in members:
+            param = group.params[index]
+            for key in filter(None, group.keys):
+                state = self.state[param]
+                old = state.get(key)
+                if old is None:
+                    made.append((param, key))
+                if key == group.keys[-1]:
+                    state[key] = as_count(param, 0.0 if old is None else old)
+                elif old is None:
+                    state[key] = self._new_slot(param, options[id(group)])
+                changed |= state[key] is not old
+        if not changed:
+            return None
+        fresh = {id(param) for param, _ in made}
+        return [run for group in groups for run in self._split_fresh(group, fresh)]
+
+    def _check_param(self, param: Tensor, grad: Tensor, keys: Keys) -> None:
+        state = self.state.get(param, {})
+        slots = {key: state[key] for key in keys[:-1] if state.get(key) is not None}
+        problem = find_mismatch(param, {**slots, "gradient": grad})
+        if grad.layout != torch.strided and not self._takes_sparse:
+            problem = (
+                f"has a sparse gradient: {type(self).__name__} does not support sparse gradients"
+            )
+        if problem:
+            raise RuntimeError(f"{describe(param, self.param_groups)} {problem}")
+
+    def _split_fresh(self, group: Group, fresh: set[int]) -> list[Group]:
+        """`group` as runs of parameters, where the `fresh` ones have their first step's settings."""
+        first = self._first_settings(group.settings)
+        if first is group.settings:
+            return [group]
+        runs = []
+        pairs = zip(group.params, group.grads, strict=True)
+        for is_fresh, run in itertools.groupby(pairs, lambda pair: id(pair[0]) in fresh):
+            params, grads = map(list, zip(*run, strict=True))
+            settings = first if is_fresh else group.settings
+            tensors = tensor_positions(settings)
+            runs.append(
+                group._replace(
+                    params=params, grads=grads, settings=settings, tensor_settings=tensors
+                )
+            )
+        return runs
+
+    # Groups, checkpoints and copies.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            # Options of the whole optimizer may have changed since it was made.
+            current = self.param_groups[0] if self.param_groups else {}
+            shared = {name: current[name] for name in WHOLE_OPTIMIZER if name in current}
+            filled = {**self.defaults, **shared, **param_group}
+            self._check_group(filled)
+            check_agreement([*self.param_groups[:1], filled])
+            param_group.update(shared)
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        # torch keeps step counts on the CPU, and would wait for the GPU to read each of ours.
+        for saved_id, state in saved["state"].items():
+            count = state.get("step") if isinstance(state, dict) else None
+            if isinstance(count, Tensor) and count.is_cuda:
+                saved["state"][saved_id] = {**state, "step": count.cpu()}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of this class or of torch's; one that does not fit changes nothing.
+
+        Named parameters are matched by name. Options that the checkpoint lacks keep their values.
+        """
+        state: dict[Any, Any] = {}
+
+        # torch would cast the state to the weights' dtype, keep its strides and share its memory.
+        # So it loads only the groups, between two hooks that run inside the user's own.
+        def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = checkpoint.match_groups(self, saved["param_groups"])
+            for group in groups:
+                self._check_group(group)
+            check_agreement(groups)
+            state.update(checkpoint.copy_state(self, groups, saved["state"], self._slot_names))
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(state), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_skipped": self.skipped_steps}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._reset_caches()
+
+    def _reset_caches(self) -> None:
+        self._reader = GroupReader(tuple(self.defaults))
+        self._dispatcher = Dispatcher(self._rule)
+
+
+def _as_grad_norm(norm: Number, groups: list[Group]) -> Tensor:
+    """The norm as a new tensor, in the precision of the first parameter's arithmetic."""
+    first = next((group.params[0] for group in groups if group.params), None)
+    wide = first is not None and first.dtype in (torch.float64, torch.complex128)
+    dtype = torch.float64 if wide else torch.float32
+    if isinstance(norm, Tensor):
+        return norm.to(dtype)
+    return torch.from_numpy(np.array(norm)).to(dtype)

@@ -1,0 +1,92 @@
+"""Matches a saved `state_dict`, ours or torch's, to an optimizer's parameters."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgd.optim.options import EXTRAS, RANGES
+from torchgd.optim.state import as_count, describe, empty_slot
+
+
+def match_groups(
+    optimizer: torch.optim.Optimizer, saved_groups: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """The saved groups, in the optimizer's order of parameters and with none of its options lost."""
+    groups = optimizer.param_groups
+    sizes, saved_sizes = (
+        [len(group["params"]) for group in each] for each in (groups, saved_groups)
+    )
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the checkpoint's parameter groups have sizes {saved_sizes}, the optimizer's {sizes}"
+        )
+    saved_names = {name for saved in saved_groups for name in saved.get("param_names", ())}
+    matched = []
+    for group, saved in zip(groups, saved_groups, strict=True):
+        missing = (optimizer.defaults.keys() & RANGES.keys()) - EXTRAS.keys() - saved.keys()
+        if missing:
+            raise ValueError(
+                f"the checkpoint is not from {type(optimizer).__name__}: "
+                f"its groups lack {', '.join(sorted(missing))}"
+            )
+        merged = {name: group[name] for name in optimizer.defaults if name in group} | saved
+        if "param_names" in group:
+            merged["params"] = _order_by_name(group["param_names"], saved, saved_names)
+            merged["param_names"] = group["param_names"]
+        matched.append(merged)
+    return matched
+
+
+def _order_by_name(names: list[str], saved: dict[str, Any], saved_names: set[str]) -> list[Any]:
+    """The saved ids in the order of `names`, or as they are if the parameters were renamed."""
+    before = saved.get("param_names", names)
+    if sorted(before) == sorted(names):
+        ids: dict[str, list[Any]] = {}
+        for name, saved_id in zip(before, saved["params"], strict=True):
+            ids.setdefault(name, []).append(saved_id)
+        return [ids[name].pop(0) for name in names]
+    for name, old_name in zip(names, before, strict=True):
+        if name != old_name and name in saved_names:
+            raise ValueError(
+                f"the checkpoint has {old_name!r} in place of {name!r}, and {name!r} elsewhere; "
+                "give the optimizer the groups that it was saved with"
+            )
+    return list(saved["params"])
+
+
+def copy_state(
+    optimizer: torch.optim.Optimizer,
+    groups: list[dict[str, Any]],
+    saved_state: dict[Any, Any],
+    slot_names: tuple[str, ...],
+) -> dict[Any, Any]:
+    """The saved state by parameter, with each slot copied into its parameter's layout."""
+
+    def copy_entry(param: Tensor, key: str, value: Any) -> Any:
+        if key == "step":
+            return as_count(param, float(value))
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        if key not in slot_names:
+            return value.to(param.device, copy=True)
+        if value.shape != param.shape:
+            raise ValueError(
+                f"{describe(param, optimizer.param_groups)} has shape {tuple(param.shape)}, "
+                f"but the checkpoint's {key} has shape {tuple(value.shape)}"
+            )
+        return empty_slot(param).copy_(value.detach().to_dense())
+
+    params = {
+        saved_id: param
+        for group, own in zip(groups, optimizer.param_groups, strict=True)
+        for saved_id, param in zip(group["params"], own["params"], strict=True)
+    }
+    state = {}
+    for saved_id, entries in saved_state.items():
+        if (param := params.get(saved_id)) is None:
+            state[saved_id] = entries  # a user's own entry
+        else:
+            state[param] = {key: copy_entry(param, key, value) for key, value in entries.items()}
+    return state

@@ -1,0 +1,82 @@
+"""Full-batch gradient descent, with an optional line search."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchgd.optim.line_search import LineSearch
+from torchgd.optim.options import Options
+from torchgd.optim.sgd import SGD
+
+
+class GD(SGD):
+    """Gradient descent, `w = w − lr·g`, for a deterministic loss over all the data.
+
+    With `line_search=True`, `step(closure)` starts from the last accepted `lr`, and doubles or
+    halves it until the loss falls enough (Armijo's condition), so `lr` needs no tuning. The
+    accepted value is left in each group's `lr`. The closure clears the gradients, calls `backward`
+    and returns the loss. It runs about three times a step, and the search keeps one copy each of
+    the weights and the gradients.
+
+    It takes `maximize` and the other options of `SGD` as keywords.
+
+    >>> w = torch.zeros(1, requires_grad=True)
+    >>> optimizer = GD([w], line_search=True)
+    >>> def closure():
+    ...     optimizer.zero_grad()
+    ...     loss = ((w - 3) ** 2).sum()
+    ...     loss.backward()
+    ...     return loss
+    >>> for _ in range(5):
+    ...     loss = optimizer.step(closure)
+    >>> w.detach()
+    tensor([3.0000])
+    """
+
+    def __init__(
+        self, params: ParamsT, lr: float | Tensor = 1e-3, line_search: bool = False, **options: Any
+    ) -> None:
+        self.defaults = {"line_search": line_search}
+        super().__init__(params, lr, **options)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, and return the loss from before it."""
+        if not self.param_groups[0]["line_search"]:
+            return self._step(closure)
+        if closure is None:
+            raise ValueError("line_search=True needs step(closure), to evaluate the loss")
+        for group in self.param_groups:
+            self._check_search(group)
+        with torch.enable_grad():
+            loss = closure()
+        if loss is None:
+            raise ValueError("line_search=True needs the closure to return the loss")
+
+        groups, guard = self._reader.gather(self)
+        search = LineSearch(groups, loss, closure)
+        if not search.is_finite():
+            if not (guard and guard.skip_nonfinite):
+                raise ValueError(
+                    f"the line search needs a finite loss and gradient; the loss is {float(search.loss)}"
+                )
+            self._skipped += 1
+            return loss
+        scale = search.run(lambda scaled: self._update(scaled, guard))
+        for group in self.param_groups:
+            group["lr"] = group["lr"] * scale
+        return loss
+
+    def _check_group(self, group: Options) -> None:
+        super()._check_group(group)
+        if group["line_search"]:
+            self._check_search(group)
+
+    def _check_search(self, group: Options) -> None:
+        for name in ("momentum", "weight_decay", "differentiable"):
+            if group[name]:
+                raise ValueError(f"line_search=True cannot be used with {name}")
+        if group["maximize"] != (self.param_groups or [group])[0]["maximize"]:
+            raise ValueError("line_search=True needs the same maximize in every group")

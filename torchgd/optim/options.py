@@ -1,0 +1,90 @@
+"""The options that the optimizers share, and the range of every numeric one."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
+
+from torch import Tensor
+
+Options = Mapping[str, Any]
+"""A parameter group's options, by name."""
+
+
+class Extras(TypedDict, total=False):
+    """The keywords that every optimizer takes beyond torch's; see `FusedOptimizer`."""
+
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    l1: float
+
+
+EXTRAS: Extras = {"max_grad_norm": None, "skip_nonfinite": False, "l1": 0.0}
+
+WHOLE_OPTIMIZER = ("max_grad_norm", "skip_nonfinite", "line_search")
+"""Kept in every group, so that checkpoints and wrappers carry them, and equal in all."""
+
+
+class _Range(NamedTuple):
+    low: float
+    high: float
+    closed: bool  # whether `high` is in the range
+
+    def __str__(self) -> str:
+        return f"[{self.low:g}, {self.high:g}{']' if self.closed else ')'}"
+
+
+_NON_NEGATIVE = _Range(0, math.inf, closed=False)
+_FRACTION = _Range(0, 1, closed=True)
+RANGES = {
+    "lr": _NON_NEGATIVE,
+    "lr_decay": _NON_NEGATIVE,
+    "momentum": _NON_NEGATIVE,
+    "dampening": _FRACTION,
+    "alpha": _FRACTION,
+    "betas": _Range(0, 1, closed=False),
+    "eps": _NON_NEGATIVE,
+    "weight_decay": _NON_NEGATIVE,
+    "initial_accumulator_value": _NON_NEGATIVE,
+    "l1": _NON_NEGATIVE,
+    "max_grad_norm": _Range(0, math.inf, closed=True),
+}
+
+
+def check_number(name: str, value: Any, allowed: _Range = _NON_NEGATIVE) -> None:
+    """Raise unless `value` is one real number in the range."""
+    if type(value) is not float:
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"Tensor {name} must be 1-element, got {tuple(value.shape)}")
+            value = value.item()
+        if not hasattr(value, "__float__"):
+            raise ValueError(f"{name} must be a number in {allowed}, got {value!r}")
+    if not (allowed.low <= value < allowed.high or (allowed.closed and value == allowed.high)):
+        raise ValueError(f"{name} must be in {allowed}, got {value}")
+
+
+def check_option(name: str, group: Options) -> None:
+    """Raise if the group's option of this name is out of range."""
+    value, allowed = group[name], RANGES.get(name)
+    if allowed is None or (name == "max_grad_norm" and value is None):
+        return
+    if name == "betas":
+        if not hasattr(value, "__len__") or len(value) != 2:
+            raise ValueError(f"betas must be two numbers in {allowed}, got {value!r}")
+        check_number("betas[0]", value[0], allowed)
+        check_number("betas[1]", value[1], allowed)
+    elif name == "lr" and "initial_lr" in group:
+        check_number(name, abs(value))  # torch's schedulers may end just below zero
+    else:
+        check_number(name, value, allowed)
+
+
+def check_agreement(groups: list[dict[str, Any]]) -> None:
+    """Raise if the groups differ in an option that applies to the whole optimizer."""
+    for name in WHOLE_OPTIMIZER:
+        for group in groups:
+            if group.get(name) != groups[0].get(name):
+                raise ValueError(
+                    f"{name} applies to the whole optimizer and must be the same in every group, "
+                    f"got {groups[0].get(name)} and {group.get(name)}"
+                )
