@@ -20,7 +20,7 @@ class _Kernel:
 
     def __init__(self, kernel: Any, rule: Rule, kind: Kind, warps: int) -> None:
         self.source = cuda_kernels.specialize(kernel, rule, kind.itemsize, kind.slots)
-        self.warps = warps
+        self.options = {"num_warps": warps, "enable_fp_fusion": True}
         self._device = kind.device.index  # None in Triton's interpreter, which runs on the CPU
         self._compiled: Any = None
 
@@ -28,7 +28,7 @@ class _Kernel:
         previous = torch.cuda._exchange_device(self._device) if self._device is not None else -1
         try:
             if self._compiled is None:
-                self._compiled = self.source[(programs,)](*args, num_warps=self.warps)
+                self._compiled = self.source[(programs,)](*args, **self.options)
             else:
                 stream = torch._C._cuda_getCurrentRawStream(self._device)
                 self._compiled[(programs, 1, 1)](*args, stream=stream)

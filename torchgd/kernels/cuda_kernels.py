@@ -39,7 +39,7 @@ rule_function: Any = None
 
 
 @triton.jit
-def _sqrt(x: Any) -> Any:
+def _sqrt(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:  # where `tl.sqrt` is an approximation
         return tl.sqrt_rn(x)
     else:
@@ -47,23 +47,25 @@ def _sqrt(x: Any) -> Any:
 
 
 @triton.jit
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.exp(exponent * tl.log(base))
 
 
 @triton.jit
-def _maximum(x: Any, y: Any) -> Any:
+def _maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where(y > x, y, x)
 
 
 @triton.jit
-def _minimum(x: Any, y: Any) -> Any:
+def _minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where(y < x, y, x)
 
 
 def _jit(function: Any) -> Any:
-    # The interpreter looks for Triton's language among a function's globals.
-    return triton.jit(rebind(function, {"tl": tl}))
+    # Triton refuses globals that it cannot compile, even those that only an annotation names,
+    # and its interpreter wants `tl` among them.
+    unused = function.__globals__.keys() - {*function.__code__.co_names, "__name__", "__builtins__"}
+    return triton.jit(rebind(function, dict.fromkeys(unused, tl.tensor) | {"tl": tl}))
 
 
 _PRIMITIVES = {rule.sqrt: _sqrt, rule.power: _power, rule.maximum: _maximum, rule.minimum: _minimum}
@@ -71,17 +73,17 @@ _clip_factor = port(rule.clip_factor, _jit, _PRIMITIVES)
 
 
 @triton.jit
-def _pointer(address: Any, dtype: tl.constexpr) -> Any:
+def _pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return address.to(tl.int64).to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def _floats(words: Any) -> Any:
+def _floats(words: tl.tensor) -> tl.tensor:
     return words.to(tl.pointer_type(tl.float64))
 
 
 @triton.jit
-def _find_row(words: Any, rows: Any, block: Any) -> Any:
+def _find_row(words: tl.tensor, rows: tl.tensor, block: tl.tensor) -> tl.tensor:
     """The row that owns `block`."""
     low = 0
     high = rows
@@ -94,7 +96,18 @@ def _find_row(words: Any, rows: Any, block: Any) -> Any:
 
 
 @triton.jit
-def _skips(words: Any, norm_address: Any) -> Any:
+def _read_settings(
+    words: tl.tensor, row: tl.tensor, count: tl.constexpr, dtype: tl.constexpr
+) -> tl.tuple:
+    first = _floats(words + tl.load(row + SETTINGS))
+    values: tl.tuple = ()
+    for i in tl.static_range(count):
+        values += (tl.load(first + i).to(dtype),)
+    return values
+
+
+@triton.jit
+def _skips(words: tl.tensor, norm_address: tl.tensor) -> tl.tensor:
     skip = tl.load(words + SKIP) != 0
     if skip:
         norm = tl.load(_pointer(norm_address, tl.float64))
@@ -104,8 +117,8 @@ def _skips(words: Any, norm_address: Any) -> Any:
 
 @triton.jit
 def _block_of(
-    row: Any, column: tl.constexpr, first: Any, dtype: tl.constexpr, whole: tl.constexpr
-) -> Any:
+    row: tl.tensor, column: tl.constexpr, first: tl.tensor, dtype: tl.constexpr, whole: tl.constexpr
+) -> tl.tensor:
     """Pointers to a block of one operand. A `whole` block is aligned, and moves 16 bytes a time."""
     start = _pointer(tl.load(row + column), dtype) + first
     if whole:
@@ -124,8 +137,7 @@ def count(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
     if selected & ~_skips(words, norm_address):
         counter = _pointer(tl.load(row + COUNT), tl.float64)
         t = tl.load(counter) + 1
-        settings = _floats(words + tl.load(row + SETTINGS))
-        h = Settings(*[tl.load(settings + i) for i in FIELDS])
+        h = Settings(*_read_settings(words, row, len(FIELDS.value), tl.float64))
         rate, root = rule_function(h, t)
         tl.debug_barrier()
         tl.store(counter, t)
@@ -134,7 +146,12 @@ def count(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
 
 
 def _update_block(
-    row: Any, first: Any, mask: Any, h: Any, factors: Any, whole: tl.constexpr
+    row: tl.tensor,
+    first: tl.tensor,
+    mask: tl.tensor,
+    h: tl.tuple,
+    factors: tl.tuple,
+    whole: tl.constexpr,
 ) -> None:
     w_at = _block_of(row, WEIGHT, first, REAL, whole)
     w = tl.load(w_at, mask)
@@ -172,8 +189,7 @@ def update(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
 
         block = tl.program_id(0)
         row = _find_row(words, rows, block)
-        settings = _floats(words + tl.load(row + SETTINGS))
-        h = Settings(*[tl.load(settings + i).to(REAL) for i in FIELDS])
+        h = Settings(*_read_settings(words, row, len(FIELDS.value), REAL))
         rate = tl.load(_floats(row + RATE)).to(REAL)
         factors = Factors(clip, rate, tl.load(_floats(row + ROOT)).to(REAL))
 
@@ -218,7 +234,7 @@ def specialize(kernel: Any, update_rule: Rule, itemsize: int, slots: tuple[bool,
         "KEEPS_B": tl.constexpr(slots[1]),
         "KEEPS_C": tl.constexpr(slots[2]),
         "Settings": update_rule.settings,
-        "FIELDS": tl.constexpr(tuple(range(len(update_rule.settings._fields)))),
+        "FIELDS": tl.constexpr(update_rule.settings._fields),  # their order shapes the code
         "rule_function": port(function, _jit, _PRIMITIVES),
     }
     names["_update_block"] = triton.jit(rebind(_update_block, names))

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# `threads` must see the process before any fork.
-from torchgd.kernels import eager, threads  # noqa: F401
+from torchgd.kernels import eager
 from torchgd.kernels.rule import Group, Guard, Number, Rule
 from torchgd.kernels.table import EAGER, IDLE, Selection, unpack_kind
 

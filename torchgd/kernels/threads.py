@@ -16,8 +16,10 @@ _parallel_for = ctypes.CDLL(
 ).torch_parallel_for
 _parallel_for.argtypes = [_word, _word, _word, ctypes.c_void_p, ctypes.c_void_p]
 
-# OpenMP's workers do not survive a fork, and a child that waits for them hangs.
+# OpenMP's workers do not survive a fork, and a child that waits for them hangs. This module
+# is imported with the package, so it sees the process from before any fork that follows.
 _POOL_OWNER = os.getpid()
+_SERIAL_ELEMENTS = 2**14  # torch uses no threads for so few
 
 
 def parallel_for(count: int, grain: int, function: int, context: int) -> None:
@@ -28,3 +30,12 @@ def parallel_for(count: int, grain: int, function: int, context: int) -> None:
     if count > grain and os.getpid() != _POOL_OWNER:
         grain = count
     _parallel_for(0, count, grain, function, context)
+
+
+def fill(tensor: torch.Tensor, value: complex) -> torch.Tensor:
+    """`tensor.fill_(value)` for a dense tensor, also in a forked child."""
+    if not tensor.is_cpu or os.getpid() == _POOL_OWNER:
+        return tensor.fill_(value)
+    for part in tensor.as_strided((tensor.numel(),), (1,)).split(_SERIAL_ELEMENTS):
+        part.fill_(value)
+    return tensor

@@ -19,7 +19,8 @@ class LinearRegression(nn.Module):
 
     Args:
         in_features: the number of columns of `X`. If None, it comes from `load_state_dict`.
-        out_features: the number of targets. If None it is 1, or comes from `load_state_dict`.
+        out_features: the number of targets. If None, it is 1 where `in_features` is given, and
+            otherwise comes from `load_state_dict`.
 
     >>> model = LinearRegression(2, l2=0.1)
     >>> model.loss(torch.eye(2), torch.tensor([2.0, 4.0])).item()
@@ -45,7 +46,7 @@ class LinearRegression(nn.Module):
         check_number("l1", l1)
         check_number("l2", l2)
         self.l1, self.l2 = l1, l2
-        self._given_shape = (out_features, in_features)
+        self._given_shape = (out_features or (1 if in_features else None), in_features)
         self.weight = nn.Parameter(torch.zeros(out_features or 1, in_features or 0))
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features or 1)) if bias else None

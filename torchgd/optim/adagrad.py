@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from torchgd.kernels.rule import Factors, Keys, Number, Rule, State
 from torchgd.optim.base import FusedOptimizer
 from torchgd.optim.options import Extras, Options
-from torchgd.optim.state import as_count, empty_slot
+from torchgd.optim.state import as_count, new_slot
 from torchgd.optim.terms import descent_gradient, inverse_root, shared_settings, shrink
 
 if TYPE_CHECKING:
@@ -106,8 +106,7 @@ class Adagrad(FusedOptimizer):
         return "sum", None, None, "step"
 
     def _new_slot(self, param: Tensor, group: Options) -> Tensor:
-        start = group["initial_accumulator_value"]
-        return empty_slot(param).fill_(complex(start, start) if param.is_complex() else start)
+        return new_slot(param, float(group["initial_accumulator_value"]))
 
     def _is_local(self, settings: Settings) -> bool:
         return bool(settings.weight_decay == settings.l1 == 0)

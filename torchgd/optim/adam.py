@@ -27,20 +27,18 @@ class Settings(NamedTuple):
     eps_outside: Number
     sign: Number
     weight_decay: Number
-    decoupled_decay: Number
+    keep: Number  # the share of the weight that decoupled decay leaves
     l1: Number
 
 
 def adam(w: Number, g: Number, state: State, h: Settings, k: Factors) -> tuple[Number, State]:
     m, v, peak = state
     g = descent_gradient(w, g, h, k)
-    if h.decoupled_decay != 0:
-        w = w - h.lr * h.decoupled_decay * w
     m = h.beta1 * m + h.rest1 * g
     v = h.beta2 * v + h.rest2 * g * g
     peak = maximum(v, peak)  # without `amsgrad` the old peak is not kept, so this is `v`
     rate = h.lr * inverse_root(peak, h, k)
-    return shrink(w - rate * m, rate, h, k), (m, v, peak)
+    return shrink(h.keep * w - rate * m, rate, h, k), (m, v, peak)
 
 
 def unbias(h: Settings, t: Number) -> tuple[Number, Number]:
@@ -104,15 +102,15 @@ class Adam(FusedOptimizer):
     def _settings(self, options: Options) -> Settings:
         beta1, beta2 = options["betas"]
         shared = shared_settings(options)
-        decoupled = 0.0
+        keep = 1.0
         if options["decoupled_weight_decay"]:
-            decoupled, shared["weight_decay"] = shared["weight_decay"], 0.0
+            keep, shared["weight_decay"] = 1 - options["lr"] * options["weight_decay"], 0.0
         return Settings(
             beta1=beta1,
             beta2=beta2,
             rest1=1 - beta1,
             rest2=1 - beta2,
-            decoupled_decay=decoupled,
+            keep=keep,
             **shared,
         )
 

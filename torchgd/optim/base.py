@@ -27,7 +27,7 @@ from torchgd.optim.options import (
     check_option,
 )
 from torchgd.optim.reader import GroupReader, tensor_positions
-from torchgd.optim.state import as_count, describe, empty_slot, find_mismatch
+from torchgd.optim.state import as_count, describe, find_mismatch, new_slot
 
 
 class FusedOptimizer(Optimizer):
@@ -79,7 +79,7 @@ class FusedOptimizer(Optimizer):
         return settings
 
     def _new_slot(self, param: Tensor, group: Options) -> Tensor:
-        return empty_slot(param).zero_()
+        return new_slot(param, 0.0)
 
     def _is_local(self, settings: Any) -> bool:
         """Whether a zero gradient changes nothing, so that a sparse one need not be made dense."""

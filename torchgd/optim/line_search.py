@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ from torchgd.kernels.rule import Group
 # 4/3 of the best step, so doubling and halving end within a third of it.
 _ENOUGH = 1 / 3
 _MOST_DOUBLINGS = 64  # in one step; the loss may have no minimum
+_ROUNDINGS = 64  # a change in the loss of fewer roundings than this says little
 
 
 class _Verdict(enum.Enum):
     ENOUGH = enum.auto()
     TOO_LONG = enum.auto()
-    TOO_SHORT_TO_TELL = enum.auto()  # the predicted fall is within the loss's rounding
+    TOO_SHORT_TO_TELL = enum.auto()  # even float64 would not show the predicted fall
 
 
 class LineSearch:
@@ -28,7 +29,7 @@ class LineSearch:
 
     def __init__(self, groups: list[Group], loss: Any, closure: Callable[[], Any]) -> None:
         self._closure = closure
-        self._sign = groups[0].settings.sign
+        self._sign: float = groups[0].settings.sign
         self.loss = _as_float(loss)
         dtype = loss.dtype if isinstance(loss, Tensor) else torch.float64
         # The closure overwrites the gradients.
@@ -43,7 +44,8 @@ class LineSearch:
             if grad is not None
         ]
         dtypes = {dtype, *(param.dtype for param, *_ in self._starts)}
-        self._rounding = 4 * max(torch.finfo(dtype).eps for dtype in dtypes) * abs(self.loss)
+        self._negligible = _ROUNDINGS * torch.finfo(torch.float64).eps * abs(self.loss)
+        self._noise = _ROUNDINGS * max(torch.finfo(each).eps for each in dtypes) * abs(self.loss)
 
     def is_finite(self) -> bool:
         grads = (grad.to_dense() for _, _, grad, _ in self._starts)
@@ -52,7 +54,7 @@ class LineSearch:
     def run(self, update: Callable[[list[Group]], None]) -> float:
         """Take the best step found, with `update`, and return its factor.
 
-        If no step lowers the loss by more than its rounding, or the closure raises, the weights
+        If no step lowers the loss, or the closure raises, the weights
         stay where they were. The gradients are left as those at the start.
         """
         try:
@@ -87,21 +89,34 @@ class LineSearch:
     def _try(self, update: Callable[[list[Group]], None], scale: float) -> _Verdict:
         self._return_to_start()
         update(self._scaled(scale))
-        slope = penalty = 0.0  # the changes in the linearised loss and in the L1 term
-        for param, start, grad, l1 in self._starts:
-            slope += self._sign * (grad.to_dense().conj() * (param - start)).real.sum().item()
-            if l1:
-                penalty += l1 * (as_real(param).abs() - as_real(start).abs()).sum().item()
-        predicted = -(slope + penalty)
+        penalty = sum(
+            l1 * (as_real(param).abs() - as_real(start).abs()).sum().item()
+            for param, start, _, l1 in self._starts
+            if l1
+        )
+        predicted = -self._linear_change([grad for _, _, grad, _ in self._starts]) - penalty
         if not math.isfinite(predicted):
             return _Verdict.TOO_LONG
-        if predicted <= self._rounding:
+        if predicted <= self._negligible:
             return _Verdict.TOO_SHORT_TO_TELL
         with torch.enable_grad():
             loss = _as_float(self._closure())
         fall = self._sign * (self.loss - loss) - penalty
+        if max(abs(fall), predicted) <= self._noise:
+            # A float32 loss would stall a slow descent here. The slopes at both ends still tell.
+            at_end = -self._linear_change([param.grad for param, *_ in self._starts]) - penalty
+            fall = (predicted + at_end) / 2
         enough = math.isfinite(fall) and fall >= _ENOUGH * predicted
         return _Verdict.ENOUGH if enough else _Verdict.TOO_LONG
+
+    def _linear_change(self, grads: Sequence[Tensor | None]) -> float:
+        """How much the loss has changed since the start, if these gradients held all the way."""
+        change: float = sum(
+            (grad.to_dense().conj() * (param - start)).real.sum().item()
+            for (param, start, _, _), grad in zip(self._starts, grads, strict=True)
+            if grad is not None
+        )
+        return change * self._sign
 
     def _scaled(self, scale: float) -> list[Group]:
         return [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -67,7 +68,7 @@ class GroupReader:
             name = self.names[i]
             if name not in RANGES:
                 continue
-            parts = value if name == "betas" else (value,)
+            parts: Any = value if name == "betas" and isinstance(value, Sized) else (value,)
             if not any(isinstance(part, Tensor) and not part.is_cpu for part in parts):
                 check_option(name, group)  # anything else would wait for its device
             if type(parts) is not tuple or not all(isinstance(part, _CONSTANTS) for part in parts):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgd.kernels.eager import compute_dtype
+from torchgd.kernels.threads import fill
 
 
 def describe(param: Tensor, param_groups: list[dict[str, Any]]) -> str:
@@ -50,6 +51,10 @@ def _is_expanded(tensor: Tensor) -> bool:
 def empty_slot(param: Tensor) -> Tensor:
     """An unfilled state tensor that is laid out like `param`."""
     return torch.empty_like(param, dtype=compute_dtype(param))
+
+
+def new_slot(param: Tensor, start: float) -> Tensor:
+    return fill(empty_slot(param), complex(start, start) if param.is_complex() else start)
 
 
 def as_count(param: Tensor, count: float | Tensor = 0.0) -> Tensor:

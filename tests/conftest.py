@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is first imported, which torch's optimizers cause.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from torchgd.kernels import dispatch, eager
+
+BACKENDS = [
+    "numba",
+    "eager",
+    *(["cuda", "cuda-eager"] if torch.cuda.is_available() else ["interpreter"]),
+]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Runs a test on each back end. Without a GPU, Triton's interpreter takes CPU tensors."""
+    name = request.param
+    monkeypatch.setenv("TORCHGD_BACKEND", "eager" if name.endswith("eager") else "auto")
+    if name == "interpreter":
+        pytest.importorskip("triton")
+        monkeypatch.setattr(dispatch, "backend_for", lambda _: dispatch._module("cuda"))
+        monkeypatch.setattr(dispatch, "kernels_for", dispatch.kernels_for.__wrapped__)
+    return name
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device("cuda" if backend.startswith("cuda") else "cpu")
+
+
+@pytest.fixture
+def fused_only(backend, monkeypatch):
+    """Fails a test whose tensors take the eager path although a kernel was meant to run."""
+    if not backend.endswith("eager"):
+        monkeypatch.setattr(eager.Batch, "apply", lambda *_: pytest.fail("took the eager path"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
