@@ -188,7 +188,8 @@ def test_differentiable_steps_have_the_right_gradients(name, options):
         )
         for scale in (1, -0.6):
             w.grad = scale * grad + w.clone().square()
-            optimizer.step()
+            with torch.no_grad():  # as in torch, the flag decides
+                optimizer.step()
         return w
 
     lr = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)

@@ -54,7 +54,7 @@ class Batch:
     def _update(
         self, group: Group, param: Tensor, grad: Tensor, clip: Number, skip: Number
     ) -> None:
-        *slots, count = (key and self._state[param][key] for key in group.keys)
+        *slots, count = (self._state[param][key] if key else None for key in group.keys)
         clip, skip = _beside(clip, param), _beside(skip, param)
         h = type(group.settings)(*(_beside(value, param) for value in group.settings))
         rate = root = 1.0

@@ -40,7 +40,7 @@ class Factors(NamedTuple):
 class Rule:
     """An update rule, in the form that every back end can run."""
 
-    settings: type[Any]
+    settings: Any
     """A NamedTuple of numbers: the hyperparameters `h` of one group."""
     update: Callable[[Number, Number, State, Any, Factors], tuple[Number, State]]
     """`(w, g, state, h, factors) -> (w, state)`, element by element."""

@@ -5,10 +5,12 @@ replace, resize or slice parameters, gradients and state at will. A row that a k
 update safely is marked EAGER.
 """
 
+from typing import Any
+
 import numba
 import numpy as np
 
-from torchgd.kernels.native import Pointer, compile_cached, helper, pointer, stack_words
+from torchgd.kernels.native import Pointer, compile_cached, helper, pointer, prefetch, stack_words
 from torchgd.kernels.rule import Group
 from torchgd.kernels.table import (
     BLOCK,
@@ -36,7 +38,6 @@ from torchgd.kernels.tensor_view import (
     DATA,
     DEVICE,
     FACTS,
-    FLOAT,
     FLOAT32,
     FLOAT64,
     FORMAT,
@@ -46,14 +47,15 @@ from torchgd.kernels.tensor_view import (
     dict_item,
     float_value,
     is_dense,
+    is_tensor,
     list_append,
     list_item,
     list_size,
+    prefetch_view,
     read_view,
     same_layout,
     tuple_item,
     tuple_size,
-    type_of,
 )
 
 _PARAMS, _GRADS, _KEYS, _SETTINGS, _DIFFERENTIABLE = (
@@ -61,6 +63,7 @@ _PARAMS, _GRADS, _KEYS, _SETTINGS, _DIFFERENTIABLE = (
 )
 _SPAN = 3  # words: the first byte, the byte after the last, and the row
 _UNSORTED = -2
+_LOOKAHEAD = 4 * WIDTH  # words
 _pack_kind = helper(pack_kind)
 
 
@@ -158,6 +161,58 @@ def _mark_overlaps(table: Pointer, spans: Pointer, order: Pointer, writes: int, 
     return True
 
 
+@helper
+def _collect(address: int, groups: int, state: int, facts: Pointer) -> None:
+    """Copy the settings to the table, and put Python objects in the rows' operand columns.
+
+    Each row's KIND is left as the bit mask of the operands that it needs, which is 0 for an idle
+    row, and negative if its group may not be fused. A missing object is 0.
+    """
+    table = pointer(address, np.int64)
+    row, setting = HEADER, HEADER + (table[ROWS] + 1) * WIDTH
+    for number in range(list_size(groups)):
+        group = list_item(groups, number)
+        settings, keys = tuple_item(group, _SETTINGS), tuple_item(group, _KEYS)
+        params, grads = tuple_item(group, _PARAMS), tuple_item(group, _GRADS)
+        kept = 0
+        for i in range(GRAD - STATE):
+            kept |= (tuple_item(keys, i) != facts[NONE]) << i
+        needs = 1 << WEIGHT | kept << STATE | 1 << GRAD
+        if tuple_item(group, _DIFFERENTIABLE) == facts[TRUE]:
+            needs -= 1 << OPERANDS
+
+        for index in range(list_size(params)):
+            param, grad = list_item(params, index), list_item(grads, index)
+            table[row + WEIGHT], table[row + GRAD], table[row + SETTINGS] = param, grad, setting
+            table[row + KIND] = IDLE if grad == facts[NONE] else needs
+            own_state = dict_item(state, param) if table[row + KIND] and kept else 0
+            for i in range(GRAD - STATE):
+                tensor = (
+                    dict_item(own_state, tuple_item(keys, i)) if own_state and kept >> i & 1 else 0
+                )
+                table[row + STATE + i] = tensor
+                prefetch(tensor)
+            row += WIDTH
+
+        for i in range(tuple_size(settings)):
+            value = tuple_item(settings, i)
+            if not is_tensor(value, facts):  # the back end fills in tensors
+                pointer(address, np.float64)[setting] = float_value(value)
+            setting += 1
+
+
+@helper
+def _fits(operand: int, size: int, view: Pointer, weight: Pointer) -> bool:
+    """Whether a kernel can use this plain tensor as this operand."""
+    if operand == WEIGHT:
+        dtype, device_type = weight[FORMAT] >> 32, weight[DEVICE] & 0xFFFFFFFF
+        supported = ((dtype == FLOAT32) | (dtype == FLOAT64)) & (device_type <= CUDA)
+        return bool(supported & ((size == 0) | is_dense(weight)))
+    if operand == COUNT:
+        return bool((view[FORMAT] == FLOAT64 << 32) & (view[DEVICE] == weight[DEVICE]))
+    return bool(same_layout(view, weight))
+
+
 def _scan_groups(
     groups: int,
     state: int,
@@ -168,88 +223,55 @@ def _scan_groups(
     spans_array: Words,
     order_array: Words,
 ) -> tuple[int, int, int, int]:
-    address, spans_address = np.int64(table_array.ctypes.data), np.int64(spans_array.ctypes.data)
-    table, spans = pointer(address, np.int64), pointer(spans_address, np.int64)
+    address: Any = np.int64(table_array.ctypes.data)
+    table, spans = pointer(address, np.int64), pointer(spans_array.ctypes.data, np.int64)
     facts = pointer(facts_array.ctypes.data, np.int64)
     weight_address, view_address = stack_words(VIEW_WORDS), stack_words(VIEW_WORDS)
-    weight, view = pointer(weight_address, np.int64), pointer(view_address, np.int64)
-    span = pointer(stack_words(2), np.int64)
+    weight, span = pointer(weight_address, np.int64), pointer(stack_words(2), np.int64)
 
     table[ROWS] = rows
     pointer(address, np.float64)[CLIP] = 1.0
-    row, next_setting = HEADER, HEADER + (rows + 1) * WIDTH
+    _collect(address, groups, state, facts)
+
     writes, reads = 0, rows * OPERANDS * _SPAN  # spans fill from both ends
     spans[reads + 2] = 0
-    for group_index in range(list_size(groups)):
-        group = list_item(groups, group_index)
-        settings, first_setting = tuple_item(group, _SETTINGS), next_setting
-        for i in range(tuple_size(settings)):
-            value = tuple_item(settings, i)
-            if type_of(value) == facts[FLOAT]:  # the back end fills in tensors
-                pointer(address, np.float64)[next_setting] = float_value(value)
-            next_setting += 1
+    end = HEADER + rows * WIDTH
+    for row in range(HEADER, end, WIDTH):  # turn each object into the address of its elements
+        needs = table[row + KIND]
+        if needs == IDLE:
+            continue
+        safe = needs > 0
+        for operand in range(OPERANDS):
+            if not needs >> operand & 1:
+                continue
+            if row + _LOOKAHEAD < end:
+                prefetch_view(table[row + _LOOKAHEAD + operand], facts)
+            tensor, into = table[row + operand], view_address if operand else weight_address
+            span[1] = 0
+            size = read_view(tensor, into, span, facts)
+            if span[1]:
+                if operand == GRAD:
+                    at = reads = reads - _SPAN
+                else:
+                    at, writes = writes * _SPAN, writes + 1
+                spans[at], spans[at + 1], spans[at + 2] = span[0], span[1], row
+            if (size >= 0) & (operand < COUNT):
+                list_append(written, tensor)
+            view = pointer(into, np.int64)
+            safe = safe and size >= 0 and _fits(operand, size, view, weight)
+            table[row + operand] = view[DATA]
+            if operand == WEIGHT:
+                table[row + SIZE] = size
 
-        params, grads = tuple_item(group, _PARAMS), tuple_item(group, _GRADS)
-        keys = tuple_item(group, _KEYS)
-        kept = 0
-        for i in range(GRAD - STATE):
-            kept |= (tuple_item(keys, i) != facts[NONE]) << i
-        operands = 1 << WEIGHT | kept << STATE | 1 << GRAD
-        fusable = tuple_item(group, _DIFFERENTIABLE) != facts[TRUE]
-
-        for index in range(list_size(params)):
-            param, grad = list_item(params, index), list_item(grads, index)
-            table[row + KIND] = IDLE
-            if grad != facts[NONE]:
-                own_state = dict_item(state, param) if kept else 0
-                safe = fusable
-                for operand in range(OPERANDS):
-                    table[row + operand] = 0
-                    if not operands >> operand & 1:
-                        continue
-                    tensor = param if operand == WEIGHT else grad
-                    if WEIGHT < operand < GRAD:
-                        key = tuple_item(keys, operand - STATE)
-                        tensor = dict_item(own_state, key) if own_state else 0
-
-                    span[1] = 0
-                    into = weight_address if operand == WEIGHT else view_address
-                    size = read_view(tensor, into, span, facts)
-                    if span[1]:
-                        if operand == GRAD:
-                            at = reads = reads - _SPAN
-                        else:
-                            at, writes = writes * _SPAN, writes + 1
-                        spans[at], spans[at + 1], spans[at + 2] = span[0], span[1], row
-                    if (size >= 0) & (operand < COUNT):
-                        list_append(written, tensor)
-
-                    if (size < 0) | (not safe):
-                        safe = False
-                    elif operand == WEIGHT:
-                        dtype = weight[FORMAT] >> 32
-                        safe = (dtype == FLOAT32) | (dtype == FLOAT64)
-                        safe &= weight[DEVICE] & 0xFFFFFFFF <= CUDA
-                        safe &= (size == 0) | is_dense(weight)
-                        table[row + SIZE] = size
-                    elif operand == COUNT:
-                        safe = (view[FORMAT] == FLOAT64 << 32) & (view[DEVICE] == weight[DEVICE])
-                    else:
-                        safe = same_layout(view, weight)
-                    table[row + operand] = pointer(into, np.int64)[DATA]
-
-                table[row + SETTINGS] = first_setting
-                table[row + KIND] = EAGER
-                if safe:
-                    device, itemsize = weight[DEVICE], weight[FORMAT] >> 43 & 31
-                    table[row + KIND] = _pack_kind(device & 15, device >> 32 & 255, itemsize, kept)
-            row += WIDTH
+        device, itemsize = weight[DEVICE], weight[FORMAT] >> 43 & 31
+        kind = _pack_kind(device & 15, device >> 32 & 255, itemsize, needs >> STATE & 15)
+        table[row + KIND] = kind if safe else EAGER
 
     order = pointer(order_array.ctypes.data, np.int64)
     if order_array.size != writes or not _mark_overlaps(table, spans, order, writes, reads):
         return address, _UNSORTED, 0, writes
     common = IDLE
-    for row in range(HEADER, HEADER + rows * WIDTH, WIDTH):
+    for row in range(HEADER, end, WIDTH):
         kind = table[row + KIND]
         if (kind != IDLE) & (kind != common):
             common = kind if common == IDLE else EAGER

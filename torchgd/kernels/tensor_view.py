@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numba import types
 
-from torchgd.kernels.native import Pointer, call_c, helper, pointer
+from torchgd.kernels.native import Pointer, call_c, helper, pointer, prefetch
 
 _object = types.int64
 list_size = types.ExternalFunction("PyList_Size", types.int64(_object))
@@ -41,7 +41,7 @@ VIEW_WORDS = 6
 FLOAT32, FLOAT64 = (2 | bits << 8 | 1 << 16 for bits in (32, 64))  # code, bits and lanes
 
 # Facts about this process, which cached code must not have built in.
-NONE, TRUE, FLOAT, _TENSOR, _PARAMETER, _EXPORT, _IMPL, _KEYS, _PLAIN, _LAZY = range(10)
+NONE, TRUE, _TENSOR, _PARAMETER, _EXPORT, _IMPL, _KEYS, _PLAIN, _LAZY = range(9)
 
 
 def _word_index(address: int, words: int, value: int) -> int:
@@ -66,7 +66,7 @@ def _process_facts() -> np.ndarray:
     plain = _key_bits(
         "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
     )
-    objects = map(id, (None, True, float, torch.Tensor, torch.nn.Parameter))
+    objects = map(id, (None, True, torch.Tensor, torch.nn.Parameter))
     facts = [*objects, export, impl, keys, plain, _key_bits("Negative", "Conjugate")]
     return np.array(facts, np.uint64).view(np.int64)
 
@@ -75,10 +75,24 @@ FACTS = _process_facts()
 
 
 @helper
-def type_of(value: int) -> int:
+def _class_of(value: int) -> int:
     result: int = _type_of(value)
     _release(result)  # `value` keeps its type alive
     return result
+
+
+@helper
+def is_tensor(value: int, facts: Pointer) -> bool:
+    return bool(_is_subtype(_class_of(value), facts[_TENSOR]))
+
+
+@helper
+def prefetch_view(tensor: int, facts: Pointer) -> None:
+    """Start to fetch what `read_view` will need. A backward pass has pushed it out of the cache."""
+    if tensor and is_tensor(tensor, facts):
+        impl = pointer(tensor, np.int64)[facts[_IMPL]]
+        for line in range(4):
+            prefetch(impl + 64 * line)
 
 
 @helper
@@ -90,9 +104,9 @@ def read_view(tensor: int, address: int, span: Pointer, facts: Pointer) -> int:
     """
     if tensor == 0:
         return -1
-    cls = type_of(tensor)
+    cls = _class_of(tensor)
     exact = (cls == facts[_TENSOR]) | (cls == facts[_PARAMETER])
-    if not exact and not _is_subtype(cls, facts[_TENSOR]):
+    if not exact and not is_tensor(tensor, facts):
         return -1
     impl = pointer(tensor, np.int64)[facts[_IMPL]]
     unusual = pointer(impl, np.int64)[facts[_KEYS]] & ~facts[_PLAIN]

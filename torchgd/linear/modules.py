@@ -85,7 +85,8 @@ class LinearRegression(nn.Module):
 
     def loss(self, X: Tensor, y: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         """The objective, with the penalty. For one target, `y` may be `(n,)` or `(n, 1)`."""
-        predicted, y = self(X), self._as_tensor(y)
+        predicted: Tensor = self(X)
+        y = self._as_tensor(y)
         rows, targets = predicted.shape[:-1], predicted.shape[-1]
         if targets == 1 and y.shape == rows:
             y = y.unsqueeze(-1)

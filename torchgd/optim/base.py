@@ -99,7 +99,7 @@ class FusedOptimizer(Optimizer):
         return int(self._skipped)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters that have a gradient. Calls `closure` first and returns its loss."""
+        """Call `closure`, update the parameters that have a gradient, and return its loss."""
         return self._step(closure)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
@@ -108,7 +108,11 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update(*self._reader.gather(self))
+        if self.defaults["differentiable"]:
+            with torch.enable_grad():  # the settings and the norm join the graph too
+                self._update(*self._reader.gather(self))
+        else:
+            self._update(*self._reader.gather(self))
         return loss
 
     @staticmethod
@@ -120,7 +124,7 @@ class FusedOptimizer(Optimizer):
         """
         plain = torch.compiler.disable(func)  # tracing Numba's compiler would crash
         observed = Optimizer.profile_hook_step(plain)
-        is_profiling = torch.autograd._profiler_enabled
+        is_profiling = torch._C._autograd._profiler_enabled
 
         @functools.wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -186,7 +190,7 @@ class FusedOptimizer(Optimizer):
 
     def _check_param(self, param: Tensor, grad: Tensor, keys: Keys) -> None:
         state = self.state.get(param, {})
-        slots = {key: state[key] for key in keys[:-1] if state.get(key) is not None}
+        slots = {key: state[key] for key in keys[:-1] if key and state.get(key) is not None}
         problem = find_mismatch(param, {**slots, "gradient": grad})
         if grad.layout != torch.strided and not self._takes_sparse:
             problem = (
@@ -196,7 +200,7 @@ class FusedOptimizer(Optimizer):
             raise RuntimeError(f"{describe(param, self.param_groups)} {problem}")
 
     def _split_fresh(self, group: Group, fresh: set[int]) -> list[Group]:
-        """`group` as runs of parameters, where the `fresh` ones have their first step's settings."""
+        """`group` as runs of parameters, where `fresh` ones have their first step's settings."""
         first = self._first_settings(group.settings)
         if first is group.settings:
             return [group]

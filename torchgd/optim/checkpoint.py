@@ -13,7 +13,7 @@ from torchgd.optim.state import as_count, describe, empty_slot
 def match_groups(
     optimizer: torch.optim.Optimizer, saved_groups: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """The saved groups, in the optimizer's order of parameters and with none of its options lost."""
+    """The saved groups, in the optimizer's order of parameters and with all of its options."""
     groups = optimizer.param_groups
     sizes, saved_sizes = (
         [len(group["params"]) for group in each] for each in (groups, saved_groups)

@@ -32,8 +32,8 @@ class GD(SGD):
     ...     return loss
     >>> for _ in range(5):
     ...     loss = optimizer.step(closure)
-    >>> w.detach()
-    tensor([3.0000])
+    >>> round(w.item(), 5)
+    3.0
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class GD(SGD):
         if not search.is_finite():
             if not (guard and guard.skip_nonfinite):
                 raise ValueError(
-                    f"the line search needs a finite loss and gradient; the loss is {float(search.loss)}"
+                    f"the line search needs a finite loss and gradient; the loss is {search.loss}"
                 )
             self._skipped += 1
             return loss
@@ -78,5 +78,5 @@ class GD(SGD):
         for name in ("momentum", "weight_decay", "differentiable"):
             if group[name]:
                 raise ValueError(f"line_search=True cannot be used with {name}")
-        if group["maximize"] != (self.param_groups or [group])[0]["maximize"]:
+        if self.param_groups and group["maximize"] != self.param_groups[0]["maximize"]:
             raise ValueError("line_search=True needs the same maximize in every group")

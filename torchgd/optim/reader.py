@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -15,13 +17,12 @@ from torchgd.optim.options import RANGES, Options, check_agreement, check_option
 if TYPE_CHECKING:
     from torchgd.optim.base import FusedOptimizer
 
-_CONSTANTS = (float, int, bool, type(None))
-
 
 class Reading(NamedTuple):
     """What was made of a parameter group's options."""
 
     values: tuple[Any, ...]
+    options: dict[str, Any]  # the same by name, with numbers as floats or 0-d tensors
     constant: bool  # whether none of them can change in place
     fields: tuple[Any, ...]  # of its `Group`, after `grads`
     guard: Guard | None
@@ -59,34 +60,40 @@ class GroupReader:
     ) -> Reading:
         """Check the options that may have changed since `last`, and derive the settings."""
         values = self._values(group)
-        options = dict(zip(self.names, values, strict=True))
-        differentiable = bool(options["differentiable"])
+        changed: Iterable[str]
+        if last and last.constant:
+            options = dict(last.options)
+            changed = itertools.compress(self.names, map(operator.is_not, values, last.values))
+        else:
+            options, changed = {}, self.names
         constant = True
-        for i, value in enumerate(values):
-            if last and last.constant and value is last.values[i]:
+        for name in changed:
+            value = options[name] = group[name]
+            if name not in RANGES or (name == "max_grad_norm" and value is None):
                 continue
-            name = self.names[i]
-            if name not in RANGES:
+            if type(value) is float:
+                check_option(name, group)
                 continue
             parts: Any = value if name == "betas" and isinstance(value, Sized) else (value,)
             if not any(isinstance(part, Tensor) and not part.is_cpu for part in parts):
                 check_option(name, group)  # anything else would wait for its device
-            if type(parts) is not tuple or not all(isinstance(part, _CONSTANTS) for part in parts):
-                constant = False
-                numbers = tuple(_as_number(part, differentiable) for part in parts)
-                options[name] = numbers if name == "betas" else numbers[0]
+            constant &= type(parts) is tuple and all(isinstance(part, Real) for part in parts)
+            numbers = tuple(_as_number(part, group["differentiable"]) for part in parts)
+            options[name] = numbers if name == "betas" else numbers[0]
 
         settings = optimizer._settings(options)
-        settings = settings._make([v if isinstance(v, Tensor) else float(v) for v in settings])
-        tensors = () if constant else tensor_positions(settings)
-        local = optimizer._is_local(settings)
-        fields = (optimizer._keys(options), settings, differentiable, tensors, local)
-
+        fields = (
+            optimizer._keys(options),
+            settings,
+            bool(options["differentiable"]),
+            () if constant else tensor_positions(settings),
+            optimizer._is_local(settings),
+        )
         max_norm, skip = options["max_grad_norm"], bool(options["skip_nonfinite"])
         guard = None
         if skip or max_norm is not None:
             guard = Guard(math.inf if max_norm is None else float(max_norm), skip)
-        return Reading(values, constant, fields, guard)
+        return Reading(values, options, constant, fields, guard)
 
 
 def tensor_positions(settings: tuple[Any, ...]) -> tuple[int, ...]:

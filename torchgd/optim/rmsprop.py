@@ -109,7 +109,7 @@ class RMSprop(FusedOptimizer):
             alpha=options["alpha"],
             rest=1 - options["alpha"],
             momentum=options["momentum"],
-            centered=bool(options["centered"]),
+            centered=1.0 if options["centered"] else 0.0,
             **shared_settings(options),
         )
 

@@ -85,12 +85,12 @@ class SGD(FusedOptimizer):
 
     def _settings(self, options: Options) -> Settings:
         momentum = options["momentum"]
-        gain = 1 - options["dampening"] if momentum != 0 else 1
+        gain = 1 - options["dampening"] if momentum != 0 else 1.0
         return Settings(
             momentum=momentum,
             keep=momentum,
             gain=gain,
-            nesterov=bool(options["nesterov"]),
+            nesterov=1.0 if options["nesterov"] else 0.0,
             **shared_settings(options, gain),
         )
 

@@ -1,0 +1,46 @@
+"""The docstrings' examples, the manual's snippets and the example script all run."""
+
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import run_python
+
+import torchgd
+
+ROOT = Path(__file__).parent.parent
+DOCUMENTED = [name for name in torchgd.__all__ if ">>>" in getattr(torchgd, name).__doc__]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_docstring_examples(name):
+    cls = getattr(torchgd, name)
+    test = doctest.DocTestParser().get_doctest(
+        inspect.getdoc(cls), {"torch": torch, name: cls}, name, None, 0
+    )
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run(page):
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet, names)
+    assert names["torchgd"] is torchgd
+
+
+def test_the_example_trains_as_torch_does():
+    output = run_python(ROOT / "examples" / "train.py")
+    rows = [line.split() for line in output.splitlines() if line.endswith("×")]
+    assert len(rows) == 12
+    for _, loss, torch_loss, *_ in rows:
+        assert float(loss) < 0.26  # from 0.5 and 2.3
+        assert float(loss) == pytest.approx(float(torch_loss), abs=1e-3)
