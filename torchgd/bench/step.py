@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from tqdm import tqdm
 
 import torchgd
 from torchgd.bench.shapes import MODELS
-from torchgd.bench.timing import Sample, Timing, describe, memory_bandwidth, time_call
+from torchgd.bench.timing import BandwidthProbe, Sample, Timing, describe, time_call
 
 RULES: dict[str, tuple[Any, Any, dict[str, float]]] = {  # our class, torch's, and their options
     "gd": (torchgd.GD, torch.optim.SGD, {"lr": 0.1}),
@@ -64,7 +65,8 @@ class Result:
     default: str
     fastest: str  # of torch's modes
     speedup: float  # over that one
-    bandwidth_share: float  # the fewest bytes that our step must move, over what memory can
+    bandwidth: float  # of memory, in bytes a second
+    bandwidth_share: float  # of that, counting the fewest bytes that our step must move
     disagreement: float  # the largest distance from our weights, over the distance moved
 
 
@@ -99,7 +101,7 @@ def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
 
 
 def measure(
-    model: str, rule: str, clipping: bool, device: torch.device, turns: int, bandwidth: float
+    model: str, rule: str, clipping: bool, device: torch.device, turns: int, probe: BandwidthProbe
 ) -> Result:
     """Time one case. The contenders take turns, so that a busy machine slows them all alike."""
     generator = torch.Generator(device).manual_seed(0)
@@ -109,8 +111,13 @@ def measure(
     )
     contenders = _contenders(rule, clipping, start, grads)
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
-    for _, (name, contender) in itertools.product(range(turns), contenders.items()):
-        samples[name] += contender.take_steps(grads, _STEPS_A_TURN)
+    bandwidths = []  # a shared machine's changes by the minute
+    for turn in range(turns):
+        for name, contender in contenders.items():
+            samples[name] += contender.take_steps(grads, _STEPS_A_TURN)
+        if turn % max(turns // 5, 1) == 0:
+            bandwidths.append(probe())
+    bandwidth = statistics.median(bandwidths)
 
     ours = contenders.pop(_OURS)
     moved = _distance(ours.params, start)
@@ -135,12 +142,13 @@ def measure(
         default=_DEFAULT_MODE[device.type],
         fastest=fastest,
         speedup=timings[fastest].median / seconds,
+        bandwidth=bandwidth,
         bandwidth_share=traffic / seconds / bandwidth,
         disagreement=max(gaps.values()),
     )
 
 
-_ROW = "{:9} {:9} {:5} {:>15} {:>15} {:>15} {:9} {:>8} {:>9}"
+_ROW = "{:9} {:9} {:5} {:>15} {:>15} {:>15} {:9} {:>8} {:>18}"
 _HEADING = _ROW.format(
     "model", "rule", "clip", _OURS, "torch default", "torch fastest", "", "speed-up", "bandwidth"
 )
@@ -155,7 +163,7 @@ def _format(result: Result) -> str:
         *(f"{timing.median * 1e6:,.1f} ±{timing.spread:3.0%}" for timing in timings),
         result.fastest,
         f"{result.speedup:.2f}×",
-        f"{result.bandwidth_share:.0%}",
+        f"{result.bandwidth_share:.0%} of {result.bandwidth / 1e9:,.0f} GB/s",
     )
 
 
@@ -164,19 +172,18 @@ def run(
 ) -> dict[str, Any]:
     """Print a table for one device, and return its figures."""
     models = models or [model for model in MODELS if not (quick and model == "gpt2")]
-    bandwidth = memory_bandwidth(device, 2**26 if quick else 2**28)
-    print(f"\n{device}: {describe(device)}; memory moves {bandwidth / 1e9:,.0f} GB/s")
+    probe = BandwidthProbe(device, 2**26 if device.type == "cpu" else 2**27)
+    print(f"\n{device}: {describe(device)}")
     print(f"A float32 step's median µs ± interquartile range\n\n{_HEADING}")
 
     results = []
     cases = list(itertools.product(models, (False, True), rules or RULES))
     for model, clipping, rule in tqdm(cases, desc=str(device), leave=False, disable=None):
         turns = {"linear": 50, "lora": 15}.get(model, 5) // (4 if quick else 1)
-        results.append(measure(model, rule, clipping, device, turns, bandwidth))
+        results.append(measure(model, rule, clipping, device, turns, probe))
         tqdm.write(_format(results[-1]))
     return {
         "device": str(device),
         "hardware": describe(device),
-        "bandwidth": bandwidth,
         "results": [asdict(result) for result in results],
     }

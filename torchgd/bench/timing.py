@@ -57,14 +57,21 @@ def time_call(function: Callable[[], object], device: torch.device) -> Sample:
     return Sample(host, before.elapsed_time(after) / 1e3)
 
 
-def memory_bandwidth(device: torch.device, size: int) -> float:
-    """Bytes read and written a second, by the fastest of three passes over `size` floats."""
-    a, b = torch.rand(2, size, device=device)
-    passes = ((lambda: a.copy_(b), 8), (lambda: a.add_(b), 12), (a.neg_, 8))
-    return max(
-        traffic * size / Timing.of([time_call(run, device) for _ in range(9)]).median
-        for run, traffic in passes
-    )
+class BandwidthProbe:
+    """Times three simple passes over two arrays of `size` floats, far larger than any cache."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        a, b = torch.rand(2, size, device=device)
+        self._device = device
+        self._passes = [  # each with the bytes that it reads and writes
+            (lambda: a.copy_(b), 2 * a.nbytes),
+            (lambda: a.add_(b), 3 * a.nbytes),
+            (a.neg_, 2 * a.nbytes),
+        ]
+
+    def __call__(self) -> float:
+        """The fastest pass's bytes a second, just now."""
+        return max(traffic / max(time_call(run, self._device)) for run, traffic in self._passes)
 
 
 def describe(device: torch.device) -> str:
