@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import torchgd
-from torchgd.kernels import cuda
+from torchgd.kernels import cuda, gram_cuda
 from torchgd.kernels.table import Kind
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
@@ -37,3 +37,16 @@ for (rule, (*slots, counted)), itemsize in itertools.product(variants, (4, 8)):
         if itemsize == 8 and kernel is kernels.update:
             assert ".f32" not in ptx, "single precision in a float64 kernel"
         print("compiled", kernel.source.__name__, rule.update.__name__, slots, itemsize)
+
+for dtype, columns, same in itertools.product(("*fp32", "*fp64"), (10, 1000), (True, False)):
+    kernel = gram_cuda.cross_products
+    options = gram_cuda.launch_options(columns, columns if same else 1)
+    constants = {name: options.pop(name) for name in ("TILE_A", "TILE_B", "STEP")} | {"SAME": same}
+    if columns == 10:
+        constants |= {"weights": None, "index": None}
+    signature = dict.fromkeys(kernel.arg_names, "i32") | {"A": dtype, "B": dtype, "index": "*i64"}
+    signature |= dict.fromkeys(("weights", "shift", "sums"), "*fp64") | {"n": "i64", "share": "i64"}
+    signature |= dict.fromkeys(constants, "constexpr")
+    ptx = triton.compile(ASTSource(kernel, signature, constants), target, options).asm["ptx"]
+    assert "f64.f64.f64.f64" in ptx, "no float64 matrix instruction"
+    print("compiled cross_products", dtype, columns, same)

@@ -1,5 +1,7 @@
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,7 +25,7 @@ def backend(request, monkeypatch):
     monkeypatch.setenv("TORCHGD_BACKEND", "eager" if name.endswith("eager") else "auto")
     if name == "interpreter":
         pytest.importorskip("triton")
-        monkeypatch.setattr(dispatch, "backend_for", lambda _: dispatch._module("cuda"))
+        monkeypatch.setattr(dispatch, "backend_for", lambda _: dispatch.load("cuda"))
         monkeypatch.setattr(dispatch, "kernels_for", dispatch.kernels_for.__wrapped__)
     return name
 
@@ -43,3 +45,24 @@ def fused_only(backend, monkeypatch):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def place(request, monkeypatch):
+    """Makes a tensor of an array, on each device in turn. On CUDA even small data stays there."""
+    monkeypatch.setattr("torchgd.linear.data._WORTH_A_GPU", 0)
+    return lambda array: torch.tensor(array, device=request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def reference_data():
+    """The folder of public data sets that are not part of the project."""
+    folder = Path(os.environ.get("TORCHGD_REFERENCE_DATA", "-"))
+    if not folder.is_dir():
+        pytest.skip("TORCHGD_REFERENCE_DATA names no folder")
+    return folder

@@ -1,5 +1,8 @@
 """Gradient descent and linear regression on PyTorch tensors, fused on the CPU and on CUDA."""
 
+from torchgd.linear.fitting import ConvergenceWarning
+from torchgd.linear.folds import train_test_split
+from torchgd.linear.functions import lstsq, regularization_path
 from torchgd.linear.modules import Lasso, LinearRegression, Ridge
 from torchgd.optim.adagrad import Adagrad
 from torchgd.optim.adam import Adam, AdamW
@@ -16,6 +19,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "ConvergenceWarning",
     "ExponentialDecay",
     "InverseSqrtDecay",
     "InverseTimeDecay",
@@ -24,4 +28,7 @@ __all__ = [
     "Momentum",
     "RMSprop",
     "Ridge",
+    "lstsq",
+    "regularization_path",
+    "train_test_split",
 ]

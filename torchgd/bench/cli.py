@@ -4,13 +4,13 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 import torchgd
-from torchgd.bench import step
+from torchgd.bench import solve, step
 from torchgd.bench.shapes import MODELS
 
 
@@ -21,13 +21,20 @@ def _parser() -> argparse.ArgumentParser:
         "bench", help="time torchgd beside torch on this machine"
     )
     option = bench.add_argument
-    option("suite", nargs="?", choices=["step"], help="without one, a quick run of every suite")
+    option(
+        "suite",
+        nargs="?",
+        choices=["step", "solve"],
+        help="without one, a quick run of every suite",
+    )
     option(
         "--device", action="append", help="cpu, cuda or cuda:N; default: cpu, and cuda if present"
     )
-    option("--quick", action="store_true", help="fewer repeats, and no GPT-2")
+    option("--quick", action="store_true", help="fewer repeats and smaller sizes")
     option("--json", type=Path, metavar="FILE", help="also write every figure here")
-    option("--model", action="append", choices=list(MODELS), help="time only this; may be repeated")
+    option(
+        "--model", action="append", choices=list(MODELS), help="step: only this; may be repeated"
+    )
     option("--rule", action="append", choices=list(step.RULES), type=str.lower, help="likewise")
     return parser
 
@@ -44,6 +51,8 @@ def _devices(names: list[str] | None) -> list[torch.device]:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     devices = _devices(args.device)
+    if args.suite == "solve" and (args.model or args.rule):
+        sys.exit("torchgd: --model and --rule belong to the step suite")
     if args.json:  # checked now, not after minutes of work
         target = args.json if args.json.exists() else args.json.parent
         if args.json.is_dir() or not os.access(target, os.W_OK):
@@ -51,13 +60,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(f"torchgd {torchgd.__version__}, torch {torch.__version__}")
     quick = args.quick or args.suite is None
+    suites: dict[str, Callable[[torch.device], object]] = {
+        "step": lambda device: step.run(device, quick, args.model, args.rule),
+        "solve": lambda device: solve.run(device, quick),
+    }
     try:
-        figures = [step.run(device, quick, args.model, args.rule) for device in devices]
+        figures = {
+            name: [run(device) for device in devices]
+            for name, run in suites.items()
+            if args.suite in (None, name)
+        }
     except step.Disagreement as error:
         sys.exit(f"torchgd: {error}")
     except KeyboardInterrupt:
         return 130
     if args.json:
-        report = {"torchgd": torchgd.__version__, "torch": torch.__version__, "step": figures}
+        report = {"torchgd": torchgd.__version__, "torch": torch.__version__, **figures}
         args.json.write_text(json.dumps(report, indent=1) + "\n")
     return 0

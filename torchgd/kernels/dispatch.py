@@ -1,10 +1,7 @@
 """Sends each parameter of a step to its back end, and joins their shares of the gradients' norm."""
 
 import functools
-import importlib
-import importlib.util
 import math
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgd.kernels import eager
+from torchgd.kernels.loading import has_triton, load, wants_kernels
 from torchgd.kernels.rule import Group, Guard, Number, Rule
 from torchgd.kernels.table import EAGER, IDLE, Selection, unpack_kind
 
@@ -23,10 +21,7 @@ class Dispatcher:
     """Runs one optimizer's steps."""
 
     def __init__(self, rule: Rule) -> None:
-        choice = os.environ.get("TORCHGD_BACKEND") or "auto"
-        if choice not in ("auto", "eager"):
-            raise ValueError(f"TORCHGD_BACKEND must be 'auto' or 'eager', got {choice!r}")
-        self._rule, self._fuse = rule, choice == "auto"
+        self._rule, self._fuse = rule, wants_kernels()
         self._scanner: Any = None
 
     def step(
@@ -66,12 +61,12 @@ class Dispatcher:
         if not self._fuse:
             return [], [(group, i) for group, i in _members(groups) if group.grads[i] is not None]
         if self._scanner is None:
-            self._scanner = _module("scan").Scanner()
+            self._scanner = load("scan").Scanner()
         kind, selection = self._scanner(groups, state, written)
         if kind > IDLE and (batch := _batch(self._rule, kind, selection, groups, guard)):
             return [batch], []
 
-        table, scan = selection[0], _module("scan")
+        table, scan = selection[0], load("scan")
         kinds = scan.kinds_of(table).tolist()
         batches = {
             kind: _batch(self._rule, kind, scan.select(table, kind), groups, guard)
@@ -88,17 +83,11 @@ def _members(groups: list[Group]) -> Members:
     return [(group, index) for group in groups for index in range(len(group.params))]
 
 
-@functools.cache
-def _module(name: str) -> Any:
-    """A module of this package that is too slow to import before it is needed."""
-    return importlib.import_module(f"{__package__}.{name}")
-
-
 def backend_for(device: torch.device) -> Any:
     """The module whose kernels run on `device`, or None."""
     if device.type == "cpu":
-        return _module("cpu")
-    return _module("cuda") if importlib.util.find_spec("triton") else None
+        return load("cpu")
+    return load("cuda") if has_triton() else None
 
 
 @functools.cache

@@ -76,14 +76,14 @@ def call_c(_context: Any, _function: Any, _first: Any, _second: Any) -> Any:
     return types.int32(types.int64, types.int64, types.int64), emit
 
 
-def tuple_reader(named_tuple: type[Any], dtype: Any) -> Any:
-    """A compiled function that reads float64s at an address into a `named_tuple` of `dtype`."""
+def tuple_reader(named_tuple: type[Any], dtype: Any, stored: Any = types.float64) -> Any:
+    """A compiled function that reads the numbers at an address into a `named_tuple` of `dtype`."""
     result = types.NamedUniTuple(dtype, len(named_tuple._fields), named_tuple)
 
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        base = builder.inttoptr(args[0], ir.DoubleType().as_pointer())
+        base = builder.inttoptr(args[0], context.get_value_type(stored).as_pointer())
         words = [builder.load(cgutils.gep(builder, base, i)) for i in range(len(result))]
-        fields = [context.cast(builder, word, types.float64, dtype) for word in words]
+        fields = [context.cast(builder, word, stored, dtype) for word in words]
         return context.make_tuple(builder, result, fields)
 
     def read(_context: Any, _address: Any) -> Any:

@@ -1,12 +1,28 @@
 """Linear models as `nn.Module`s."""
 
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchgd.optim.options import check_number
+from torchgd.linear import fitting
+from torchgd.linear.data import Data
+from torchgd.linear.inputs import (
+    as_array,
+    as_columns,
+    as_sample_weights,
+    check_finite,
+    to_host,
+    to_tensor,
+)
+from torchgd.linear.scoring import r_squared
+
+Penalty = float | Literal["cv"]
+_EXTRA_STATE = ("column_target", "chosen_l1", "chosen_l2")
+
+
+Model = TypeVar("Model", bound="LinearRegression")
 
 
 class LinearRegression(nn.Module):
@@ -18,9 +34,13 @@ class LinearRegression(nn.Module):
     `weight` and `bias` are shaped as `nn.Linear`'s and start at zero.
 
     Args:
-        in_features: the number of columns of `X`. If None, it comes from `load_state_dict`.
+        in_features: the columns of `X`. If None, it comes from `fit` or `load_state_dict`.
         out_features: the number of targets. If None, it is 1 where `in_features` is given, and
-            otherwise comes from `load_state_dict`.
+            otherwise comes from `fit` or `load_state_dict`.
+        l1, l2: a number, or "cv" to have `fit` choose one for each target by cross-validation.
+
+    Attributes:
+        report: how the last `fit` went; None before one.
 
     >>> model = LinearRegression(2, l2=0.1)
     >>> model.loss(torch.eye(2), torch.tensor([2.0, 4.0])).item()
@@ -29,28 +49,35 @@ class LinearRegression(nn.Module):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    report: fitting.Report | None = None
+
+    # Buffers, which are None and not saved unless a fit needs them.
+    column_target: Tensor | None  # present if a single target was given as `(n, 1)`
+    chosen_l1: Tensor | None  # (targets,)
+    chosen_l2: Tensor | None
 
     def __init__(
         self,
         in_features: int | None = None,
         out_features: int | None = None,
         *,
-        l1: float = 0.0,
-        l2: float = 0.0,
+        l1: Penalty = 0.0,
+        l2: Penalty = 0.0,
         bias: bool = True,
     ) -> None:
         super().__init__()
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if size is not None and not (hasattr(size, "__index__") and size > 0):
                 raise ValueError(f"{name} must be a positive integer or None, got {size!r}")
-        check_number("l1", l1)
-        check_number("l2", l2)
+        fitting.check_penalty("l1", l1)
+        fitting.check_penalty("l2", l2)
         self.l1, self.l2 = l1, l2
         self._given_shape = (out_features or (1 if in_features else None), in_features)
         self.weight = nn.Parameter(torch.zeros(out_features or 1, in_features or 0))
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features or 1)) if bias else None
         )
+        self._buffers.update(dict.fromkeys(_EXTRA_STATE))
 
     @property
     def in_features(self) -> int | None:
@@ -62,12 +89,8 @@ class LinearRegression(nn.Module):
 
     def forward(self, X: Tensor) -> Tensor:
         """Predictions of shape `(..., out_features)`, as `nn.Linear` gives."""
-        columns = self.weight.shape[1]
-        if not columns:
-            raise RuntimeError("the model has no size yet: pass in_features, or load a state_dict")
         X = self._as_tensor(X)
-        if X.dim() == 0 or X.shape[-1] != columns:
-            raise ValueError(f"X must have {columns} columns, got shape {tuple(X.shape)}")
+        self._check_columns(X)
         if X.dtype == self.weight.dtype:
             return nn.functional.linear(X, self.weight, self.bias)
         dtype = torch.promote_types(X.dtype, self.weight.dtype)
@@ -78,10 +101,16 @@ class LinearRegression(nn.Module):
         """`l1·‖w‖₁ + (l2/2)·‖w‖²`."""
         total = self.weight.new_zeros(())
         if self.l1:
-            total = total + self.l1 * self.weight.abs().sum()
+            total = total + (self._strength("l1") * self.weight.abs().sum(1)).sum()
         if self.l2:
-            total = total + self.l2 / 2 * self.weight.square().sum()
+            total = total + (self._strength("l2") * self.weight.square().sum(1)).sum() / 2
         return total
+
+    def _strength(self, name: str) -> Any:
+        value = getattr(self, name)
+        if isinstance(value, str) and (value := getattr(self, f"chosen_{name}")) is None:
+            raise RuntimeError(f"{name}='cv' has no value until fit has chosen one")
+        return value
 
     def loss(self, X: Tensor, y: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         """The objective, with the penalty. For one target, `y` may be `(n,)` or `(n, 1)`."""
@@ -101,26 +130,131 @@ class LinearRegression(nn.Module):
         if sample_weight is None:
             error = nn.functional.mse_loss(predicted, y) * (targets / 2)
         else:
-            shares = self._shares(sample_weight, rows, dtype)
+            given = (
+                sample_weight.flatten()
+                if len(rows) != 1 and isinstance(sample_weight, Tensor)
+                else sample_weight
+            )
+            weights = as_sample_weights(given, rows.numel())
+            shares = to_tensor(weights / weights.sum(), y.device, dtype).view(rows)
             error = (shares * (predicted - y).square().sum(-1)).sum() / 2
         return error + self.penalty() if self.l1 or self.l2 else error
 
-    def _shares(self, sample_weight: Any, rows: torch.Size, dtype: torch.dtype) -> Tensor:
-        weights = self._as_tensor(sample_weight).to(dtype)
-        if weights.shape != rows:
-            raise ValueError(
-                f"sample_weight must have shape {tuple(rows)}, got {tuple(weights.shape)}"
+    def fit(
+        self: Model,
+        X: Any,
+        y: Any = None,
+        *,
+        solver: str = "auto",
+        sample_weight: Any = None,
+        standardize: bool = False,
+        cv: Any = 5,
+        tol: float | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Model:
+        """Minimise the objective exactly, and return the model. A failed fit changes nothing.
+
+        The weights take the device of `X` and its dtype: float64 for integers, and float32 for
+        half precision.
+
+        Args:
+            solver: "lstsq" (the closed form), "cd" (coordinate descent), or "auto" for the first
+                without `l1` and the second with it.
+            standardize: penalise the weights that the columns would have at unit variance. The
+                result is still in the columns' own units.
+            cv: the number of shuffled folds, or pairs of training and test rows.
+            tol: the relative duality gap at which "cd" stops; 1e-6 by default.
+            seed: of the folds.
+            progress: whether to show a bar; by default, for long work on a terminal.
+        """
+        solver = fitting.choose_solver(solver, self.l1, self.l2, cv, tol, seed)
+        data = Data.of(X, y, sample_weight, progress)
+        for name, given, size in zip(
+            ("y", "X"), self._given_shape, (data.targets, data.features), strict=True
+        ):
+            if given not in (None, size):
+                raise ValueError(f"the model was made for {given} columns of {name}, got {size}")
+        weights, biases, report = fitting.fit(
+            data,
+            solver,
+            self.l1,
+            self.l2,
+            bias=self.bias is not None,
+            standardize=standardize,
+            cv=cv,
+            tol=tol,
+            seed=seed,
+        )
+        with torch.inference_mode(False):  # the model may be trained further
+            fitted = data.result(weights), data.result(biases)
+            extras = (
+                torch.ones((), dtype=torch.bool, device=data.home)
+                if data.targets == 1 and not data.flat
+                else None,
+                *(
+                    data.result(to_host(chosen).reshape(-1)) if isinstance(given, str) else None
+                    for given, chosen in ((self.l1, report.l1), (self.l2, report.l2))
+                ),
             )
-        total = weights.sum()
-        if not ((weights.min() >= 0) & (total > 0) & total.isfinite()):
-            raise ValueError("sample_weight must be finite, not negative, and not all zero")
-        return weights / total
+        for param, values in zip((self.weight, self.bias), fitted, strict=True):
+            if param is not None:
+                param.grad, param.data = None, values
+        self._buffers.update(zip(_EXTRA_STATE, extras, strict=True))
+        self.report = report
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """Predictions without gradients, shaped as the fitted `y` was: `(n,)` or `(n, targets)`.
+
+        A tensor gives a tensor on its own device, and anything else a NumPy array.
+        """
+        array = as_columns(as_array(X, "X"), "X")
+        self._check_columns(array)
+        device = X.device if isinstance(X, Tensor) else torch.device("cpu")
+        wide = array.dtype.itemsize == 8 or self.weight.dtype == torch.float64
+        dtype = torch.float64 if wide else torch.float32
+        weight, bias = (
+            p if p is None else p.detach().to(device, dtype) for p in (self.weight, self.bias)
+        )
+        step = 2**22 // array.shape[1] + 1  # a block at a time, in case it must be converted
+        with torch.autocast(device.type, enabled=False):
+            blocks = [
+                nn.functional.linear(
+                    to_tensor(array[start : start + step], device, dtype), weight, bias
+                )
+                for start in range(0, len(array), step)
+            ]
+        predicted = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
+        if not predicted.sum().isfinite():
+            check_finite(array, "X")
+        if predicted.shape[1] == 1 and self.column_target is None:
+            predicted = predicted[:, 0]
+        return predicted if isinstance(X, Tensor) else predicted.numpy()
+
+    def score(self, X: Any, y: Any, per_target: bool = False, sample_weight: Any = None) -> Any:
+        """R²: its mean over the targets as a float, or with `per_target` a tensor of each one's."""
+        data = Data.of(X, y, sample_weight)
+        self._check_columns(data.X)
+        if data.targets != len(self.weight):
+            raise ValueError(f"y must have {len(self.weight)} columns, got {data.targets}")
+        biases = np.zeros(data.targets) if self.bias is None else to_host(self.bias.detach())
+        scores = r_squared(data, to_host(self.weight.detach()), biases)
+        return data.result(to_host(scores)) if per_target else scores.mean().item()
+
+    def _check_columns(self, X: Any) -> None:
+        columns = self.weight.shape[1]
+        if not columns:
+            raise RuntimeError("the model has no size yet: fit it, load it, or pass in_features")
+        if X.ndim == 0 or X.shape[-1] != columns:
+            raise ValueError(f"X must have {columns} columns, got shape {tuple(X.shape)}")
 
     def _as_tensor(self, values: Any) -> Tensor:
         if isinstance(values, Tensor):
             return values
-        # The copy takes care of read-only arrays and negative strides.
-        return torch.from_numpy(np.array(values)).to(self.weight.device)
+        array = as_array(values, "the data")
+        single = array.dtype == np.float32
+        return to_tensor(array, self.weight.device, torch.float32 if single else torch.float64)
 
     def extra_repr(self) -> str:
         return (
@@ -143,6 +277,12 @@ class LinearRegression(nn.Module):
             for param, shape in ((self.weight, saved.shape), (self.bias, saved.shape[:1])):
                 if param is not None and (param.shape, param.dtype) != (shape, saved.dtype):
                     param.data, param.grad = param.new_zeros(shape, dtype=saved.dtype), None
+            for name in _EXTRA_STATE:
+                value = state_dict.get(prefix + name)
+                self._buffers[name] = (
+                    None if value is None else torch.empty_like(value, device=self.weight.device)
+                )
+            self.report = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -154,7 +294,7 @@ class Ridge(LinearRegression):
         in_features: int | None = None,
         out_features: int | None = None,
         *,
-        l2: float,
+        l2: Penalty,
         bias: bool = True,
     ) -> None:
         super().__init__(in_features, out_features, l2=l2, bias=bias)
@@ -172,7 +312,7 @@ class Lasso(LinearRegression):
         in_features: int | None = None,
         out_features: int | None = None,
         *,
-        l1: float,
+        l1: Penalty,
         bias: bool = True,
     ) -> None:
         super().__init__(in_features, out_features, l1=l1, bias=bias)

@@ -83,7 +83,7 @@ def test_open_sizes_and_the_dtype_come_from_the_state_dict():
         (torch.ones(4, 3), torch.ones(5), None, r"y must have shape \(4, 1\)"),
         (torch.ones(4, 3), torch.ones(4, 4), None, r"y must have shape \(4, 1\)"),
         (torch.ones(0, 3), torch.ones(0), None, "no rows"),
-        (torch.ones(2, 3), torch.ones(2), [2, -1], "not negative"),
+        (torch.ones(2, 3), torch.ones(2), [2, -1], "must not be negative"),
         (torch.ones(2, 3), torch.ones(2), [1], r"sample_weight must have shape \(2,\)"),
     ],
 )

@@ -1,6 +1,5 @@
 """What only concerns CUDA. All but the first test need a GPU."""
 
-import importlib.util
 from pathlib import Path
 
 import pytest
@@ -16,9 +15,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_kernels_compile(architecture):
     pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_kernels.py")
+    script = Path(__file__).parent.parent / "compile_kernels.py"
     output = run_python(script, architecture, TRITON_INTERPRET=None)
     assert output.count("compiled update") == 14
+    assert output.count("compiled cross_products") == 8
 
 
 @needs_gpu
@@ -88,7 +88,7 @@ def test_clipping_across_devices(name, options):
 
 @needs_gpu
 def test_without_triton(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr(dispatch, "has_triton", lambda: False)
     monkeypatch.setattr(dispatch, "kernels_for", dispatch.kernels_for.__wrapped__)
     assert dispatch.backend_for(torch.device("cuda")) is None
     Pair("Adam", lambda: weights(5, 6, device="cuda"), max_grad_norm=0.5).step(3)

@@ -1,0 +1,82 @@
+"""Reads rows of `X` and `Y` in compiled code: float32 or float64, with any strides, uncopied."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from torchgd.kernels.native import Pointer, helper, pointer, tuple_reader
+
+
+class Source(NamedTuple):
+    """Where some rows are. All are addresses, counts or strides in bytes."""
+
+    x: int
+    x_row_stride: int
+    x_column_stride: int
+    x_itemsize: int
+    features: int
+    y: int
+    y_row_stride: int
+    y_column_stride: int
+    y_itemsize: int
+    targets: int
+    weights: int  # float64s, or 0
+    order: int  # the numbers of the rows to read, or 0 for all
+    rows: int
+
+
+SOURCE_BYTES = 8 * len(Source._fields)
+read_source = tuple_reader(Source, types.int64, types.int64)
+
+
+def address_of(array: Any) -> int:
+    return 0 if array is None else int(array.ctypes.data)
+
+
+def describe_rows(X: Any, Y: Any, weights: Any, index: Any) -> Source:
+    x, y = ((address_of(each), *each.strides, each.itemsize, each.shape[1]) for each in (X, Y))
+    rows = len(X if index is None else index)
+    return Source._make((*x, *y, address_of(weights), address_of(index), rows))
+
+
+@helper
+def read_values(
+    address: int, stride: int, itemsize: int, count: int, shift: Pointer, out: Pointer
+) -> None:
+    if stride == itemsize == 8:  # the two common cases vectorise
+        for j in range(count):
+            out[j] = pointer(address, np.float64)[j] - shift[j]
+    elif stride == itemsize == 4:
+        for j in range(count):
+            out[j] = pointer(address, np.float32)[j] - shift[j]
+    else:
+        for j in range(count):
+            at = address + j * stride
+            value = pointer(at, np.float64)[0] if itemsize == 8 else pointer(at, np.float32)[0]
+            out[j] = value - shift[j]
+
+
+@helper
+def read_row(source: Source, position: int, shift: int, out: int) -> float:
+    """Write `[x, 1, y]` at `out`, less the `[x, y]` at `shift`. Returns the row's weight."""
+    row = pointer(source.order, np.int64)[position] if source.order else position
+    d = source.features
+    read_values(
+        source.x + row * source.x_row_stride,
+        source.x_column_stride,
+        source.x_itemsize,
+        d,
+        pointer(shift, np.float64),
+        pointer(out, np.float64),
+    )
+    pointer(out, np.float64)[d] = 1.0
+    read_values(
+        source.y + row * source.y_row_stride,
+        source.y_column_stride,
+        source.y_itemsize,
+        source.targets,
+        pointer(shift + 8 * d, np.float64),
+        pointer(out + 8 * d + 8, np.float64),
+    )
+    return pointer(source.weights, np.float64)[row] if source.weights else 1.0

@@ -1,0 +1,82 @@
+"""Small dense algebra on host arrays. The cubic steps borrow the data's GPU when they are large."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchgd.linear.inputs import Floats
+
+EPS = float(np.finfo(np.float64).eps)
+_WORTH_A_GPU = 256  # columns
+
+
+def lend(device: torch.device, *arrays: Floats) -> list[Any]:
+    """The arrays on `device` if that is a GPU and the first is large; else as they are."""
+    if device.type == "cpu" or min(arrays[0].shape) < _WORTH_A_GPU:
+        return list(arrays)
+    return [torch.from_numpy(array).to(device) for array in arrays]
+
+
+def fetch(array: Any) -> Floats:
+    result: Floats = array.cpu().numpy() if isinstance(array, torch.Tensor) else array
+    return result
+
+
+def _tensors(device: torch.device, *arrays: Floats) -> list[torch.Tensor]:
+    return [torch.from_numpy(a) if isinstance(a, np.ndarray) else a for a in lend(device, *arrays)]
+
+
+def cholesky(matrix: Floats, device: torch.device) -> Floats | None:
+    """The upper factor, or None if the matrix is not positive definite."""
+    # Like the solves that follow, on torch's threads: NumPy's would spin against them.
+    factor, failed = torch.linalg.cholesky_ex(*_tensors(device, matrix.T))
+    return None if failed.item() else fetch(factor).T
+
+
+def eigh(matrix: Floats, device: torch.device) -> tuple[Floats, Floats]:
+    (lent,) = lend(device, matrix)
+    values, vectors = (np if lent is matrix else torch).linalg.eigh(lent)
+    return np.maximum(fetch(values), 0), fetch(vectors)
+
+
+def lstsq(matrix: Floats, right: Floats, device: torch.device) -> Floats:
+    """The least-squares or minimum-norm solution, for a matrix that is known to have full rank."""
+    if matrix.shape[0] < matrix.shape[1]:
+        device = torch.device("cpu")  # CUDA's driver needs at least as many rows as columns
+    return fetch(torch.linalg.lstsq(*_tensors(device, matrix, right), driver="gels").solution)
+
+
+def solve_triangular(matrix: Floats, right: Floats, *, upper: bool) -> Floats:
+    tensors = torch.from_numpy(matrix), torch.from_numpy(right)
+    return torch.linalg.solve_triangular(*tensors, upper=upper).numpy()
+
+
+def solve_normal(factor: Floats, right: Floats) -> Floats:
+    """`(RᵀR)⁻¹·right` for an upper triangular `R`."""
+    return solve_triangular(factor, solve_triangular(factor.T, right, upper=False), upper=True)
+
+
+@functools.lru_cache(8)
+def _probes(size: int) -> Floats:
+    return np.random.default_rng(0).standard_normal((size, 4))
+
+
+def extreme_singular_values(factor: Floats) -> tuple[float, float]:
+    """Estimates, good to a small factor, of an upper triangular matrix's least and greatest."""
+    if len(factor) <= 32:
+        values = np.linalg.svd(factor, compute_uv=False)
+        return float(values[-1]), float(values[0])
+    R = torch.from_numpy(factor)
+    estimates = []
+    for apply in (
+        lambda v: solve_normal(factor, v),
+        lambda v: (R.T @ (R @ torch.from_numpy(v))).numpy(),
+    ):
+        once = apply(_probes(len(factor)))
+        twice = apply(once / np.abs(once).max())
+        estimates.append(
+            (np.square(twice).sum() / np.square(once / np.abs(once).max()).sum()) ** 0.5
+        )
+    return float(estimates[0] ** -0.5), float(estimates[1] ** 0.5)

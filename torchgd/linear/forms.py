@@ -1,0 +1,130 @@
+"""The mean squared residual as a function of the weights, with the bias eliminated.
+
+Tall data gives a `GramForm` and wide data a `RowForm`. Both are over the columns divided by their
+`units`, in which the penalties are uniform, and take weights of shape `(targets, features)`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from torchgd.linear import dense
+from torchgd.linear.data import Index
+from torchgd.linear.inputs import Floats
+
+_WELL_SCALED = 1e6  # the widest ratio of variances at which `eigh` resolves the smallest well
+_JITTER = 1e-13  # on a unit diagonal, so that a singular system still gives a direction
+
+
+class GramForm(NamedTuple):
+    gram: Floats  # (d, d)
+    cross: Floats  # (k, d)
+    totals: Floats  # (k,): the value at zero
+    diagonal: Floats  # of `gram`
+
+    def target(self, t: int) -> GramForm:
+        return GramForm(self.gram, self.cross[t : t + 1], self.totals[t : t + 1], self.diagonal)
+
+    def columns(self, chosen: Index) -> GramForm:
+        gram = self.gram.take(chosen, 0).take(chosen, 1)
+        return GramForm(gram, self.cross.take(chosen, 1), self.totals, self.diagonal[chosen])
+
+    def errors(self, weights: Any) -> Any:
+        """The value for each row of `weights`: one for each target, or many for a single one."""
+        return self.totals + ((weights @ self.gram - 2 * self.cross) * weights).sum(-1)
+
+    def slopes(self, w: Floats) -> Floats:
+        """`Xᵀr`, for a single target."""
+        return self.cross[0] - self.gram @ w
+
+    def curvature(self, step: Floats) -> float:
+        return float(step @ self.gram @ step)
+
+    def solve(self, right: Floats, l2: float) -> Floats:
+        """`(XᵀX + l2)⁻¹·right`."""
+        scale = (self.diagonal + l2) ** -0.5
+        matrix = self.gram * scale * scale[:, None]
+        np.fill_diagonal(matrix, 1 + _JITTER)
+        return scale * np.linalg.solve(matrix, scale * right)
+
+    def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
+        """The eigenvalues of `XᵀX`, and its eigenvectors as columns."""
+        live = self.diagonal > 0
+        if not live.any() or self.diagonal.max() <= _WELL_SCALED * self.diagonal[live].min():
+            values, vectors = dense.eigh(self.gram, device)
+        else:  # go by a square root, which has half the range
+            scale = np.sqrt(np.where(live, self.diagonal, 1))
+            values, vectors = dense.eigh(self.gram / scale / scale[:, None], device)
+            values, vectors = _singular_pairs(np.sqrt(values)[:, None] * vectors.T * scale)
+        vectors[~live] = 0
+        return values, vectors
+
+    def rotated(self, basis: Floats, device: torch.device) -> GramForm:
+        """The form over the coefficients of `basis`'s columns; it may be left on `device`."""
+        basis, gram, cross, totals = dense.lend(device, basis, self.gram, self.cross, self.totals)
+        gram = basis.T @ gram @ basis
+        return GramForm(gram, cross @ basis, totals, gram.diagonal())
+
+
+class RowForm(NamedTuple):
+    X: Floats  # (n, d), by columns: centred, and scaled so that sums over rows are weighted means
+    Y: Floats  # (k, n)
+    cross: Floats
+    totals: Floats
+    diagonal: Floats
+
+    @classmethod
+    def of(cls, X: Floats, Y: Floats) -> RowForm:
+        return cls(X, Y, Y @ X, np.einsum("ij,ij->i", Y, Y), np.einsum("ij,ij->j", X, X))
+
+    def target(self, t: int) -> RowForm:
+        one = slice(t, t + 1)
+        return RowForm(self.X, self.Y[one], self.cross[one], self.totals[one], self.diagonal)
+
+    def columns(self, chosen: Index) -> Form:
+        """Over these columns alone: as a `GramForm`, unless that would be far larger."""
+        X, rest = (
+            self.X.T[chosen].T,
+            (self.cross.take(chosen, 1), self.totals, self.diagonal[chosen]),
+        )
+        if len(chosen) <= 2 * len(X):
+            return GramForm(X.T @ X, *rest)
+        return RowForm(X, self.Y, *rest)
+
+    def errors(self, weights: Floats) -> Any:
+        return np.square(self.Y - weights @ self.X.T).sum(-1)
+
+    def slopes(self, w: Floats) -> Floats:
+        return (self.Y[0] - self.X @ w) @ self.X
+
+    def curvature(self, step: Floats) -> float:
+        return float(np.square(self.X @ step).sum())
+
+    def solve(self, right: Floats, l2: float) -> Floats:
+        """`(XᵀX + l2)⁻¹·right`, through the smaller `XXᵀ`."""
+        kernel = self.X @ self.X.T
+        l2 = max(l2, _JITTER * kernel.trace())
+        kernel[np.diag_indices_from(kernel)] += l2
+        return (right - np.linalg.solve(kernel, self.X @ right) @ self.X) / l2
+
+    def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
+        """Likewise, but only as many as there are rows."""
+        values, vectors = _singular_pairs(self.X)
+        vectors[self.diagonal == 0] = 0
+        return values, vectors
+
+    def rotated(self, basis: Floats, device: torch.device) -> RowForm:
+        return RowForm.of(self.X @ basis, self.Y)
+
+
+Form: TypeAlias = GramForm | RowForm
+
+
+def _singular_pairs(root: Floats) -> tuple[Floats, Floats]:
+    """The eigenpairs of `rootᵀ·root`. With the largest columns first, the small ones survive."""
+    order = np.argsort(-np.einsum("ij,ij->j", root, root))
+    vectors, values, _ = np.linalg.svd(root.T[order], full_matrices=False)
+    return values**2, vectors[np.argsort(order)]

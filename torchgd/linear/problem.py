@@ -1,0 +1,129 @@
+"""Some rows, reduced as suits their shape, with the choices that define the objective."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchgd.kernels.loading import load
+from torchgd.linear.data import Data, as_native
+from torchgd.linear.forms import Form, GramForm, RowForm
+from torchgd.linear.inputs import Floats, to_host
+from torchgd.linear.summary import Summary, check_range, summarize, triangular_factor
+
+_ALWAYS_TALL = 256  # columns at which a d × d matrix is small, whatever the rows
+
+
+class Rows(NamedTuple):
+    """Wide data's counterpart of a `Summary`: a centred float64 copy, weighted to give means."""
+
+    weight: float
+    origin: Floats
+    offset: Floats
+    roots: Floats  # (n,): of each row's share of the weight
+    form: RowForm
+
+    @property
+    def mean(self) -> Floats:
+        return self.origin + self.offset
+
+    @property
+    def squares(self) -> Floats:
+        return self.weight * np.concatenate((self.form.diagonal, self.form.totals))
+
+
+def copy_rows(data: Data) -> Rows:
+    weights = data.used_weights()
+    weights = np.ones(data.rows) if weights is None else weights
+    roots = np.sqrt(weights / weights.sum())
+    anchor = int(roots.argmax())  # a row as the origin makes a constant column exactly zero
+    origins = [to_host(array)[0].copy() for array in data.arrays(slice(anchor, anchor + 1))[:2]]
+    (X, x_offset, diagonal), (Y, y_offset, totals) = (
+        load("columns").centre(as_native(array), data.index, origin, roots)
+        for array, origin in zip((data.X, data.Y), origins, strict=True)
+    )
+    form = RowForm(X.T, Y, Y @ X.T, totals, diagonal)
+    offset = np.concatenate((x_offset, y_offset))
+    rows = Rows(float(weights.sum()), np.concatenate(origins), offset, roots, form)
+    check_range(data, rows.squares, offset, form.cross.T)
+    return rows
+
+
+def is_wide(data: Data, sparse_solution: bool) -> bool:
+    """Whether to keep the rows. A lasso needs few columns' products, so it keeps them sooner."""
+    return data.features > max(_ALWAYS_TALL, data.rows // 4 if sparse_solution else data.rows)
+
+
+def reduce_rows(data: Data, wide: bool) -> Summary | Rows:
+    with np.errstate(all="ignore"):  # NaN and overflow get an error of their own
+        return copy_rows(data) if wide else summarize(data)
+
+
+class Problem:
+    """Weights here are over the columns divided by `units`; `model` gives the user's."""
+
+    def __init__(
+        self, data: Data, reduced: Summary | Rows, bias: bool, units: Floats | None = None
+    ) -> None:
+        self.data, self.reduced, self.bias, self.units = data, reduced, bias, units
+        self.mean = reduced.mean
+
+    @classmethod
+    def of(cls, data: Data, reduced: Summary | Rows, bias: bool, standardize: bool) -> Problem:
+        units = None
+        if standardize:
+            deviations = np.sqrt(reduced.squares[: data.features] / reduced.weight)
+            units = np.where(deviations > 0, deviations, 1)
+        return cls(data, reduced, bias, units)
+
+    @functools.cached_property
+    def form(self) -> Form:
+        return self.form_of(self.reduced)
+
+    @functools.cached_property
+    def row_factor(self) -> tuple[Floats, Floats]:
+        """`R` and `Qᵀy` in the user's units, scaled as `form` is. This reads the rows again."""
+        R, rotated = triangular_factor(self.data, self.mean if self.bias else None)
+        return R / self.reduced.weight**0.5, rotated / self.reduced.weight**0.5
+
+    def form_of(self, rows: Summary | Rows) -> Form:
+        """The error on any `rows` of a model whose bias is the best for this problem's own."""
+        d, units = self.data.features, self.units
+        distance: Any = None  # from the point that the model passes through to the rows' mean
+        if not self.bias:
+            distance = rows.mean
+        elif rows is not self.reduced:
+            distance = rows.origin - self.reduced.origin + (rows.offset - self.reduced.offset)
+
+        if isinstance(rows, Rows):
+            X, Y = rows.form.X, rows.form.Y
+            if distance is not None:
+                X, Y = (
+                    X + np.outer(distance[:d], rows.roots).T,
+                    Y + np.outer(distance[d:], rows.roots),
+                )
+            if units is not None:
+                X = X / units
+            return rows.form if X is rows.form.X else RowForm.of(X, Y)
+
+        gram, cross = rows.products[:, :d] / rows.weight, rows.products[:, d:].T / rows.weight
+        totals = rows.squares[d:] / rows.weight
+        if distance is not None:
+            gram += np.outer(distance[:d], distance[:d])
+            cross += np.outer(distance[d:], distance[:d])
+            totals += distance[d:] ** 2
+        if units is not None:
+            gram /= np.outer(units, units)
+            cross /= units
+        return GramForm(gram, np.ascontiguousarray(cross), totals, gram.diagonal().copy())
+
+    def model(self, weights: Floats, targets: Any = slice(None)) -> tuple[Floats, Floats]:
+        """The user's weights, and the best biases for them."""
+        d = self.data.features
+        if self.units is not None:
+            weights = weights / self.units
+        if not self.bias:
+            return weights, np.zeros(weights.shape[:-1])
+        return weights, self.mean[d:][targets] - weights @ self.mean[:d]

@@ -1,0 +1,84 @@
+"""Corrects a closed-form solution from its residuals on the original rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchgd.kernels.loading import load
+from torchgd.linear.data import CPU, Index
+from torchgd.linear.dense import EPS
+from torchgd.linear.inputs import Floats
+from torchgd.linear.problem import Problem
+
+SMALL = 10**6  # products of rows, columns and targets at which refinement costs next to nothing
+_FEW_TARGETS = 8
+_MOST_STEPS = 4
+
+
+def refine(
+    problem: Problem,
+    targets: Index,
+    weights: Floats,
+    l2: float,
+    solve: Callable[[Floats], Floats],
+    contraction: float,
+) -> tuple[Floats, Floats, Floats]:
+    """Better weights, in the problem's units, with their biases and mean squared residuals.
+
+    `solve` turns the objective's slopes into a correction, whose relative error is `contraction`.
+    """
+    data, total = problem.data, problem.reduced.weight
+    if len(targets) < data.targets:
+        data = replace(data, Y=data.Y[:, targets])
+    d = data.features
+    units = np.ones(d) if problem.units is None else problem.units
+    origin, offset = (
+        (problem.reduced.origin[:d], problem.reduced.offset[:d])
+        if problem.bias
+        else np.zeros((2, d))
+    )
+    small = data.rows * weights.size <= SMALL
+    doubled = small or (data.device == CPU and len(targets) <= _FEW_TARGETS)
+    lengths = np.sqrt(problem.form.diagonal) * units
+
+    # Each target's weights and bias, as values and corrections: their sum would round.
+    model = np.zeros((len(targets), 2, d + 1))
+    model[:, 0, :d], model[:, 0, d] = problem.model(weights, targets)
+    for _ in range(_MOST_STEPS):
+        if doubled:
+            sums = load("residuals").products(data.native_chunks(), model, origin) / total
+        else:
+            sums = _plain_products(data, model[:, 0, :d], model[:, 0, d], origin) / total
+        drift = sums[:, d] * problem.bias
+        slopes = (sums[:, :d] - drift[:, None] * offset) / units
+        pull = l2 * units * model[:, :, :d].sum(1) if l2 else 0.0
+        step = solve(slopes - pull)
+        # Less the fall that the step brings, which follows from `(XᵀX + l2)·step`.
+        errors = sums[:, -1] - drift * drift - (step * (slopes + pull + l2 * step)).sum(1)
+        step /= units
+        model[:, 1, :d] += step
+        model[:, 1, d] += drift - step @ (origin + offset)
+        best = model[:, 0] + model[:, 1]
+        # Go on until the least important weight is right too.
+        sizes = np.abs(best[:, :d] * lengths)[best[:, :d] != 0]
+        wanted = EPS * sizes.min(initial=np.inf)
+        if not doubled or contraction * np.abs(step * lengths).max() <= wanted:
+            break
+        model[:, 1] -= best - model[:, 0]
+        model[:, 0] = best
+    return best[:, :d] * units, best[:, d], np.maximum(errors, 0)
+
+
+def _plain_products(data: Any, coefficients: Floats, biases: Floats, origin: Floats) -> Floats:
+    """`Σ s·r·[x − origin, 1, r]` in plain float64, which brings a Gram solve to QR's accuracy."""
+    shift = np.concatenate((origin, biases + coefficients @ origin))
+    model = torch.tensor(coefficients, device=data.device)
+    sums: Any = 0
+    for left, right in data.blocks(shift, "refining"):
+        residuals = right - left[:, :-1] @ model.T
+        sums += torch.cat((residuals.T @ left, residuals.square().sum(0)[:, None]), dim=1)
+    result: Floats = sums.cpu().numpy()
+    return result
