@@ -8,9 +8,14 @@ is not installed is left out.
 """
 
 import argparse
+import ctypes
+import functools
 import importlib
 import importlib.util
+import itertools
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,7 +24,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.model_selection import KFold
 
 import torchgd
-from torchgd.bench.solve import race
+from torchgd.bench.solve import make_problem, race
 from torchgd.bench.timing import describe
 
 PEERS = [importlib.import_module(n) for n in ("skglm", "celer") if importlib.util.find_spec(n)]
@@ -144,7 +149,42 @@ def small(place):
         compare(f"diabetes, (442, 10), {name}", lambda: ours().fit(A, b), peers, rounds=100)
 
 
-SUITES = {suite.__name__: suite for suite in (least_squares, lasso, lasso_cv, ridge_cv, small)}
+def peak_bytes(call, device):
+    """How far a call raises the memory in use: the GPU's, or on Linux the process's."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    def high_water():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = high_water()
+    call()
+    return high_water() - before
+
+
+def scaling(place):
+    print("\ntime, and memory beyond the input, at ten times the rows")
+    cases = [(2_000_000, 20, {}), (500_000, 100, {}), (50_000, 1000, {})]
+    cases += [(200_000, 200, {"l1": 0.01}), (200_000, 200, {"l1": "cv"})]
+    for (rows, columns, penalty), factor in itertools.product(cases, (1, 10)):
+        X, y = make_problem(rows * factor, columns, place(np.ones(1)).device, torch.float64)
+        call = functools.partial(torchgd.LinearRegression(**penalty).fit, X, y)
+        seconds = race({"fit": call}, 3)["fit"][0]
+        memory = f"{peak_bytes(call, X.device) / 1e6:.1f} MB beside {X.nbytes / 1e6:,.0f} MB"
+        print(
+            f"  {tuple(X.shape)!s:18}{penalty!s:14}{seconds * 1e3:12,.2f} ms  {memory}", flush=True
+        )
+        del X, call
+
+
+SUITES = {
+    suite.__name__: suite for suite in (least_squares, lasso, lasso_cv, ridge_cv, small, scaling)
+}
 
 
 def main():

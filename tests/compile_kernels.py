@@ -1,22 +1,44 @@
 """Compiles every Triton kernel for the architecture in `argv`, which needs no GPU.
 
-This is a script because Triton cannot both interpret and compile in one process.
+The product's own launches run with a stand-in driver, so arguments are bound and specialised as on
+a GPU. This is a script because Triton cannot both interpret and compile in one process.
 """
 
 import itertools
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from helpers import CASES
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 import torchgd
 from torchgd.kernels import cuda, gram_cuda
 from torchgd.kernels.table import Kind
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+)
+ptx = []
+
+
+def compile_only(kernel, grid):
+    def launch(*args, **options):
+        ptx.append(kernel.warmup(*args, grid=grid, **options).asm["ptx"])
+        assert f".target sm_{target.arch}" in ptx[-1]
+        print("compiled", kernel.__name__)
+
+    return launch
+
+
+triton.JITFunction.__getitem__ = compile_only
+
 variants = set()
 for name, cases in CASES.items():
     for options in (cases[0], cases[-1]):
@@ -25,28 +47,20 @@ for name, cases in CASES.items():
 
 for (rule, (*slots, counted)), itemsize in itertools.product(variants, (4, 8)):
     kernels = cuda.Kernels(rule, Kind(torch.device("cpu"), itemsize, tuple(slots), counted))
-    for kernel in filter(None, (kernels.update, kernels.partial_norms, kernels.count)):
-        signature = dict(zip(kernel.source.arg_names, ("i64", "i64", "i32"), strict=True))
-        source = ASTSource(kernel.source, signature)
-        ptx = triton.compile(source, target, kernel.options).asm["ptx"]
-        assert f".target sm_{target.arch}" in ptx
+    for kernel in filter(None, (kernels.count, kernels.partial_norms, kernels.update)):
+        kernel(1, 4096, 0, 1)
+        # The first launch's code serves all later ones, whatever their arguments.
+        assert all(f"param_{i}" in ptx[-1] for i in range(3))
+        assert ptx[-1].count(".param .u64") >= 2
         if kernel is not kernels.count:
-            assert ("ld.global.v4.b32" if itemsize == 4 else "ld.global.v2.b64") in ptx, (
-                "narrow loads"
-            )
-        if itemsize == 8 and kernel is kernels.update:
-            assert ".f32" not in ptx, "single precision in a float64 kernel"
-        print("compiled", kernel.source.__name__, rule.update.__name__, slots, itemsize)
+            wide = "ld.global.v4.b32" if itemsize == 4 else "ld.global.v2.b64"
+            assert wide in ptx[-1], "narrow loads"
+    assert itemsize == 4 or ".f32" not in ptx[-1], "single precision in a float64 update"
 
-for dtype, columns, same in itertools.product(("*fp32", "*fp64"), (10, 1000), (True, False)):
-    kernel = gram_cuda.cross_products
-    options = gram_cuda.launch_options(columns, columns if same else 1)
-    constants = {name: options.pop(name) for name in ("TILE_A", "TILE_B", "STEP")} | {"SAME": same}
-    if columns == 10:
-        constants |= {"weights": None, "index": None}
-    signature = dict.fromkeys(kernel.arg_names, "i32") | {"A": dtype, "B": dtype, "index": "*i64"}
-    signature |= dict.fromkeys(("weights", "shift", "sums"), "*fp64") | {"n": "i64", "share": "i64"}
-    signature |= dict.fromkeys(constants, "constexpr")
-    ptx = triton.compile(ASTSource(kernel, signature, constants), target, options).asm["ptx"]
-    assert "f64.f64.f64.f64" in ptx, "no float64 matrix instruction"
-    print("compiled cross_products", dtype, columns, same)
+for dtype, (d, k) in itertools.product(
+    (torch.float32, torch.float64), ((1, 1), (20, 3), (128, 70))
+):
+    X, Y = torch.ones(9, d, dtype=dtype), torch.ones(9, k, dtype=dtype)
+    weights, index = (torch.ones(9).double(), torch.arange(9)) if d == 20 else (None, None)
+    gram_cuda.products(X, Y, weights, index, torch.zeros(d + k).double())
+    assert all("f64.f64.f64.f64" in code for code in ptx[-2:]), "no float64 matrix instruction"

@@ -27,6 +27,12 @@ def backend(request, monkeypatch):
         pytest.importorskip("triton")
         monkeypatch.setattr(dispatch, "backend_for", lambda _: dispatch.load("cuda"))
         monkeypatch.setattr(dispatch, "kernels_for", dispatch.kernels_for.__wrapped__)
+        total_norm = dispatch._total_norm  # a tensor, as on a GPU
+        monkeypatch.setattr(
+            dispatch,
+            "_total_norm",
+            lambda parts: torch.as_tensor(total_norm(parts), dtype=torch.float64),
+        )
     return name
 
 

@@ -130,6 +130,7 @@ DEPENDENCIES = {
     "dummies": lambda X: np.c_[X, X[:, 0] > 0, X[:, 0] <= 0],
     "beside a tiny column": lambda X: np.c_[X[:, :2], X[:, 2] * 2.0**-50, X[:, 0]],
     "constant and zero": lambda X: np.c_[X, np.full(len(X), 0.1), np.zeros(len(X))],
+    "multiples of all sizes": lambda X: np.c_[X[:, :1] * 2.0 ** np.r_[-20:21:8], X[:, 1:]],
     "few rows": lambda X: np.c_[X, X**2][:4],
 }
 

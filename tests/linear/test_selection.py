@@ -5,7 +5,7 @@ from oracles import assert_near, correlated, fitted, host, numpy_fit
 from sklearn import linear_model, model_selection
 
 import torchgd
-from torchgd.linear import summary
+from torchgd.linear import dense, summary
 
 pytestmark = pytest.mark.filterwarnings("error::torchgd.ConvergenceWarning")
 SPLITTERS = {
@@ -79,6 +79,20 @@ def test_each_target_gets_its_own_penalty(penalties, rng):
 
     model.loss(X, Y).backward()  # with the chosen penalties, the fit is this loss's minimum
     assert model.weight.grad[model.weight != 0].abs().max() < 1e-7
+
+
+def test_duplicates_beside_a_tiny_column_do_not_fake_a_small_error(rng):
+    X, y = rng.normal(size=(40, 20)), rng.normal(size=40)
+    model = torchgd.Ridge(l2="cv").fit(np.c_[X, X[:, :5] * 3, 1e-12 * rng.normal(size=40)], y)
+    assert model.report.cv.errors.min() > 0.8 * y.var()  # there is nothing to learn
+    assert model.report.l2 > 0.1
+
+
+def test_algebra_on_a_lent_device_changes_nothing(rng, monkeypatch):
+    X, Y = correlated(rng, 80, 9, targets=(3,))
+    expected = fitted(torchgd.Ridge(l2="cv").fit(X, Y))
+    monkeypatch.setattr(dense, "lend", lambda _, *arrays: [*map(torch.tensor, arrays)])
+    assert_near(np.c_[fitted(torchgd.Ridge(l2="cv").fit(X, Y))], np.c_[expected], 1e-12)
 
 
 def test_folds_are_shuffled_by_the_seed_and_read_once(rng, monkeypatch):

@@ -18,7 +18,7 @@ def test_kernels_compile(architecture):
     script = Path(__file__).parent.parent / "compile_kernels.py"
     output = run_python(script, architecture, TRITON_INTERPRET=None)
     assert output.count("compiled update") == 14
-    assert output.count("compiled cross_products") == 8
+    assert output.count("compiled cross_products") == 12
 
 
 @needs_gpu

@@ -14,6 +14,7 @@ from torchgd.kernels.porting import port, rebind
 from torchgd.kernels.rule import Factors, Rule
 
 BLOCK = tl.constexpr(table.BLOCK)
+PIECE = tl.constexpr(table.BLOCK // 4)
 HEADER = tl.constexpr(table.HEADER)
 WIDTH = tl.constexpr(table.WIDTH)
 MAX_NORM = tl.constexpr(table.MAX_NORM)
@@ -117,13 +118,18 @@ def _skips(words: tl.tensor, norm_address: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block_of(
-    row: tl.tensor, column: tl.constexpr, first: tl.tensor, dtype: tl.constexpr, whole: tl.constexpr
+    row: tl.tensor,
+    column: tl.constexpr,
+    first: tl.tensor,
+    dtype: tl.constexpr,
+    size: tl.constexpr,
+    aligned: tl.constexpr,
 ) -> tl.tensor:
-    """Pointers to a block of one operand. A `whole` block is aligned, and moves 16 bytes a time."""
+    """Pointers to `size` elements of one operand. If `aligned`, they move 16 bytes at a time."""
     start = _pointer(tl.load(row + column), dtype) + first
-    if whole:
+    if aligned:
         start = tl.multiple_of(start, 16)
-    return start + tl.arange(0, BLOCK)
+    return start + tl.arange(0, size)
 
 
 def count(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
@@ -151,22 +157,22 @@ def _update_block(
     mask: tl.tensor,
     h: tl.tuple,
     factors: tl.tuple,
-    whole: tl.constexpr,
+    size: tl.constexpr,
 ) -> None:
-    w_at = _block_of(row, WEIGHT, first, REAL, whole)
+    w_at = _block_of(row, WEIGHT, first, REAL, size, size == BLOCK)
     w = tl.load(w_at, mask)
-    g = tl.load(_block_of(row, GRAD, first, REAL, whole), mask)
+    g = tl.load(_block_of(row, GRAD, first, REAL, size, size == BLOCK), mask)
     a = tl.zeros_like(w)
     b = a
     c = a
     if KEEPS_A:
-        a_at = _block_of(row, STATE, first, REAL, whole)
+        a_at = _block_of(row, STATE, first, REAL, size, size == BLOCK)
         a = tl.load(a_at, mask)
     if KEEPS_B:
-        b_at = _block_of(row, STATE + 1, first, REAL, whole)
+        b_at = _block_of(row, STATE + 1, first, REAL, size, size == BLOCK)
         b = tl.load(b_at, mask)
     if KEEPS_C:
-        c_at = _block_of(row, STATE + 2, first, REAL, whole)
+        c_at = _block_of(row, STATE + 2, first, REAL, size, size == BLOCK)
         c = tl.load(c_at, mask)
     w, state = rule_function(w, g, (a, b, c), h, factors)
     tl.store(w_at, w, mask)
@@ -199,9 +205,14 @@ def update(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
         for slot in tl.static_range(3):
             address_bits |= tl.load(row + STATE + slot)
         if (left >= BLOCK) & (address_bits % 16 == 0):
-            _update_block(row, first, None, h, factors, True)
-        else:
-            _update_block(row, first, tl.arange(0, BLOCK) < left, h, factors, False)
+            _update_block(row, first, None, h, factors, BLOCK)
+        else:  # in pieces, or this rare path's registers would limit the occupancy of all
+            done = 0
+            while (done < left) & (done < BLOCK):
+                _update_block(
+                    row, first + done, tl.arange(0, PIECE) < left - done, h, factors, PIECE
+                )
+                done += PIECE
 
 
 def partial_norms(address: tl.int64, norms_address: tl.int64, rows: tl.int32) -> None:
@@ -217,9 +228,11 @@ def partial_norms(address: tl.int64, norms_address: tl.int64, rows: tl.int32) ->
         first = (block - tl.load(row + START)) * BLOCK
         left = tl.load(row + SIZE) - first
         if (left >= BLOCK) & (tl.load(row + GRAD) % 16 == 0):
-            g = tl.load(_block_of(row, GRAD, first, REAL, True))
+            g = tl.load(_block_of(row, GRAD, first, REAL, BLOCK, True))
         else:
-            g = tl.load(_block_of(row, GRAD, first, REAL, False), tl.arange(0, BLOCK) < left, 0)
+            g = tl.load(
+                _block_of(row, GRAD, first, REAL, BLOCK, False), tl.arange(0, BLOCK) < left, 0
+            )
         squares += g.to(tl.float64) * g.to(tl.float64)
         block -= tl.num_programs(0)
     tl.store(_pointer(norms_address, tl.float64) + tl.program_id(0), tl.sqrt(tl.sum(squares)))

@@ -1,5 +1,6 @@
 """Reads rows of `X` and `Y` in compiled code: float32 or float64, with any strides, uncopied."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,11 @@ read_source = tuple_reader(Source, types.int64, types.int64)
 
 
 def address_of(array: Any) -> int:
-    return 0 if array is None else int(array.ctypes.data)
+    if array is None:
+        return 0
+    if array.flags.carray:  # four times quicker
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return int(array.ctypes.data)
 
 
 def describe_rows(X: Any, Y: Any, weights: Any, index: Any) -> Source:

@@ -13,7 +13,7 @@ from torchgd.linear.data import CPU, Index
 from torchgd.linear.forms import GramForm, RowForm
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
-from torchgd.linear.rank import Split, live_columns, noise_levels, split_columns
+from torchgd.linear.rank import Split, noise_levels, split_columns
 from torchgd.linear.refinement import SMALL, refine
 
 # Condition numbers of the columns at unit length.
@@ -54,7 +54,7 @@ def solve(
     """The minimiser, of least norm if there are many. `statistics` also wants exact errors."""
     form = problem.form
     targets = np.arange(len(form.cross)) if targets is None else targets
-    live = live_columns(problem)
+    live = problem.live
     if not len(live):
         weights, biases = problem.model(np.zeros((len(targets), len(form.diagonal))), targets)
         return Solution(
@@ -83,7 +83,7 @@ def _solve_tall(
         factor = _from_rows(problem, live, targets, scale, l2)
 
     noise = noise_levels(problem, live, l2 > 0, None if rcond is None else rcond * factor.greatest)
-    split = None if factor.least > _MARGIN * noise.max() else split_columns(factor.R, noise)
+    split = None if factor.least > _MARGIN * noise.max() else split_columns(factor.R, noise, scale)
     R, rotated, basis, basis_scale = factor.R, factor.rotated, live, scale
     least, greatest = factor.least, factor.greatest
     if split is not None:
@@ -121,11 +121,9 @@ def _solve_tall(
         change = _to_least_norm(weights, live, scale, split)
         weights += change
         if problem.bias:
-            biases -= (change if problem.units is None else change / problem.units) @ problem.mean[
-                : data.features
-            ]
+            biases -= change / problem.units @ problem.mean[: data.features]
         determined = basis[~split.combination.any(axis=1)]
-    units = np.ones(data.features) if problem.units is None else problem.units
+    units = problem.units
     root = factor.R * (scale * units[live]) if statistics else factor.R
     triangle = R * (basis_scale * units[basis]) if statistics else None
     return Solution(weights / units, biases, len(basis), errors, root, basis, triangle, determined)
@@ -148,9 +146,10 @@ def _from_gram(
 
 def _from_rows(problem: Problem, live: Index, targets: Index, scale: Floats, l2: float) -> _Factor:
     R, rotated = problem.row_factor
-    columns = R[:, live] if problem.units is None else R[:, live] / problem.units[live]
-    q, R = np.linalg.qr(np.concatenate((columns, np.sqrt(l2) * np.eye(len(live)))) / scale)
-    rotated = q[: len(rotated)].T @ rotated[:, targets]
+    R, rotated = R[:, live] / problem.units[live] / scale, rotated[:, targets]
+    if l2 or len(live) < len(R):  # make it triangular again
+        q, R = np.linalg.qr(np.concatenate((R, np.diag(np.sqrt(l2) / scale))))
+        rotated = q[: len(rotated)].T @ rotated
     return _Factor(R, rotated, *dense.extreme_singular_values(R), from_gram=False)
 
 

@@ -26,6 +26,7 @@ Index = NDArray[np.int64]
 CPU = torch.device("cpu")
 _NATIVE = (np.dtype(np.float32), np.dtype(np.float64))
 _HOST_BLOCK, _GPU_BLOCK = 2**19, 2**24  # elements
+_MOST_ROWS = 2**19  # in a block: cuSOLVER's QR fails on millions
 _WORTH_A_GPU = 2**16  # elements
 
 
@@ -120,7 +121,7 @@ class Data:
         d, device = self.features, self.device
         elements = _HOST_BLOCK if device == CPU else _GPU_BLOCK
         origin = torch.from_numpy(shift).to(device)
-        for part in self.split(max(elements // (d + self.targets), 4 * d), label):
+        for part in self.split(max(min(elements // (d + self.targets), _MOST_ROWS), 4 * d), label):
             X, Y, weights = part.arrays()
             left = torch.ones(len(X), d + 1, dtype=torch.float64, device=device)
             torch.sub(to_tensor(X, device, torch.float64), origin[:d], out=left[:, :d])

@@ -10,6 +10,7 @@ from torchgd.linear.inputs import Floats
 
 EPS = float(np.finfo(np.float64).eps)
 _WORTH_A_GPU = 256  # columns
+_TINY = 32  # columns at which a call into torch costs more than the work
 
 
 def lend(device: torch.device, *arrays: Floats) -> list[Any]:
@@ -30,6 +31,11 @@ def _tensors(device: torch.device, *arrays: Floats) -> list[torch.Tensor]:
 
 def cholesky(matrix: Floats, device: torch.device) -> Floats | None:
     """The upper factor, or None if the matrix is not positive definite."""
+    if len(matrix) <= _TINY:
+        try:
+            return np.linalg.cholesky(matrix).T
+        except np.linalg.LinAlgError:
+            return None
     # Like the solves that follow, on torch's threads: NumPy's would spin against them.
     factor, failed = torch.linalg.cholesky_ex(*_tensors(device, matrix.T))
     return None if failed.item() else fetch(factor).T
@@ -38,7 +44,7 @@ def cholesky(matrix: Floats, device: torch.device) -> Floats | None:
 def eigh(matrix: Floats, device: torch.device) -> tuple[Floats, Floats]:
     (lent,) = lend(device, matrix)
     values, vectors = (np if lent is matrix else torch).linalg.eigh(lent)
-    return np.maximum(fetch(values), 0), fetch(vectors)
+    return fetch(values), fetch(vectors)
 
 
 def lstsq(matrix: Floats, right: Floats, device: torch.device) -> Floats:
@@ -49,6 +55,9 @@ def lstsq(matrix: Floats, right: Floats, device: torch.device) -> Floats:
 
 
 def solve_triangular(matrix: Floats, right: Floats, *, upper: bool) -> Floats:
+    if len(matrix) <= _TINY:  # LU leaves an upper triangle as it is, and a reversed lower one too
+        turn = 1 if upper else -1
+        return np.linalg.solve(matrix[::turn, ::turn], right[::turn])[::turn].copy()
     tensors = torch.from_numpy(matrix), torch.from_numpy(right)
     return torch.linalg.solve_triangular(*tensors, upper=upper).numpy()
 
@@ -65,7 +74,7 @@ def _probes(size: int) -> Floats:
 
 def extreme_singular_values(factor: Floats) -> tuple[float, float]:
     """Estimates, good to a small factor, of an upper triangular matrix's least and greatest."""
-    if len(factor) <= 32:
+    if len(factor) <= _TINY:
         values = np.linalg.svd(factor, compute_uv=False)
         return float(values[-1]), float(values[0])
     R = torch.from_numpy(factor)

@@ -15,7 +15,6 @@ from torchgd.linear.inputs import Floats
 from torchgd.linear.paths import ridge_fits
 from torchgd.linear.problem import Problem, is_wide, reduce_rows
 from torchgd.linear.progress import track
-from torchgd.linear.rank import live_columns
 from torchgd.linear.selection import choose
 from torchgd.optim.options import check_number
 
@@ -96,7 +95,7 @@ def fit(
     l1, l2 = (value if isinstance(value, str) else float(value) for value in (l1, l2))
     wide = is_wide(data, sparse_solution=bool(l1))
     folds = Folds(data, cv, seed, wide) if "cv" in (l1, l2) else None
-    problem = Problem.of(data, folds.whole if folds else reduce_rows(data, wide), bias, standardize)
+    problem = Problem(data, folds.whole if folds else reduce_rows(data, wide), bias, standardize)
 
     gap, curve = 0.0, None
     l1s, l2s = ([value] * data.targets for value in (l1, l2))
@@ -118,7 +117,7 @@ def fit(
             weights, biases, rank, *_ = closed_form.solve(problem, l2s[0])
         else:
             (weights,), (biases,) = ridge_fits(problem, np.array([l2s]))
-            rank = len(live_columns(problem))
+            rank = len(problem.live)
         return weights, biases, Report(solver, True, 0, None, rank, l1, l2, curve)
     weights, sweeps = np.zeros((data.targets, data.features)), 0
     for t in track(range(data.targets), "targets", data.progress):

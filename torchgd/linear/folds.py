@@ -80,7 +80,7 @@ class Folds:
             train = reduce_rows(data.subset(np.delete(np.arange(data.rows), rows)), True)
         else:
             train = merge(self._summaries[:fold] + self._summaries[fold + 1 :])
-        problem = Problem(data, train, whole.bias, whole.units)
+        problem = whole.on(train)
         return problem.form, problem.form_of(test), test.weight
 
 

@@ -51,15 +51,16 @@ class GramForm(NamedTuple):
         return scale * np.linalg.solve(matrix, scale * right)
 
     def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
-        """The eigenvalues of `XᵀX`, and its eigenvectors as columns."""
-        live = self.diagonal > 0
-        if not live.any() or self.diagonal.max() <= _WELL_SCALED * self.diagonal[live].min():
-            values, vectors = dense.eigh(self.gram, device)
+        """The eigenvalues of `XᵀX`, and its eigenvectors as columns; zeros for the null space."""
+        if _is_well_scaled(self.diagonal):
+            values, vectors = _resolved_pairs(self.gram, device)
         else:  # go by a square root, which has half the range
-            scale = np.sqrt(np.where(live, self.diagonal, 1))
-            values, vectors = dense.eigh(self.gram / scale / scale[:, None], device)
-            values, vectors = _singular_pairs(np.sqrt(values)[:, None] * vectors.T * scale)
-        vectors[~live] = 0
+            scale = np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1))
+            values, vectors = _resolved_pairs(self.gram / scale / scale[:, None], device)
+            real = values > 0
+            root = (np.sqrt(values) * vectors).T[real] * scale
+            values[real], vectors[:, real] = _singular_pairs(root)
+        vectors[self.diagonal == 0] = 0
         return values, vectors
 
     def rotated(self, basis: Floats, device: torch.device) -> GramForm:
@@ -112,7 +113,11 @@ class RowForm(NamedTuple):
 
     def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
         """Likewise, but only as many as there are rows."""
-        values, vectors = _singular_pairs(self.X)
+        if _is_well_scaled(self.diagonal):
+            values, vectors = _resolved_pairs(self.X @ self.X.T, device)
+            vectors = self.X.T @ (vectors / np.sqrt(np.where(values > 0, values, 1)))
+        else:
+            values, vectors = _singular_pairs(self.X)
         vectors[self.diagonal == 0] = 0
         return values, vectors
 
@@ -121,6 +126,18 @@ class RowForm(NamedTuple):
 
 
 Form: TypeAlias = GramForm | RowForm
+
+
+def _is_well_scaled(variances: Floats) -> bool:
+    return variances.max() <= _WELL_SCALED * variances.min(where=variances > 0, initial=np.inf)
+
+
+def _resolved_pairs(matrix: Floats, device: torch.device) -> tuple[Floats, Floats]:
+    """The eigenpairs, with zeros for those that are rounding, which a tiny penalty would amplify."""
+    values, vectors = dense.eigh(matrix, device)
+    null = values <= 64 * dense.EPS * values.max()
+    values[null], vectors[:, null] = 0, 0
+    return values, vectors
 
 
 def _singular_pairs(root: Floats) -> tuple[Floats, Floats]:

@@ -161,10 +161,10 @@ def regularization_path(
 
     data = Data.of(X, y, sample_weight, progress)
     sparse = penalty == "l1" or l1 > 0
-    problem = Problem.of(data, reduce_rows(data, is_wide(data, sparse)), bool(bias), standardize)
+    problem = Problem(data, reduce_rows(data, is_wide(data, sparse)), bool(bias), standardize)
     form = problem.form
     if values is None:
-        grids = paths.default_values(form, penalty)
+        grids = paths.default_values(problem, penalty)
         decades = np.log10(grids[0].max() / grids[-1].min())
         values = paths.falling(
             grids[0].max(), round(decades * paths.A_DECADE[penalty]) + 1, penalty

@@ -214,9 +214,8 @@ class LinearRegression(nn.Module):
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
         wide = array.dtype.itemsize == 8 or self.weight.dtype == torch.float64
         dtype = torch.float64 if wide else torch.float32
-        weight, bias = (
-            p if p is None else p.detach().to(device, dtype) for p in (self.weight, self.bias)
-        )
+        weight = self.weight.detach().to(device, dtype)
+        bias = None if self.bias is None else self.bias.detach().to(device, dtype)
         step = 2**22 // array.shape[1] + 1  # a block at a time, in case it must be converted
         with torch.autocast(device.type, enabled=False):
             blocks = [

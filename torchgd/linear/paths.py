@@ -61,14 +61,14 @@ def ridge_fits(problem: Problem, l2: Floats) -> tuple[Floats, Floats]:
     return weights, biases
 
 
-def default_values(form: Form, penalty: str) -> Floats:
+def default_values(problem: Problem, penalty: str) -> Floats:
     """`(values, targets)`: from an all but empty fit to one where every column is all but free.
 
     The range follows the columns' scales. A fixed one, counted from the largest column, would end
     before the small ones have entered.
     """
-    live = form.diagonal > 0
-    if not live.any():
+    form, live = problem.form, problem.live
+    if not len(live):
         return np.ones((1, len(form.cross)))
     if penalty == "l2":
         high = np.full(len(form.cross), 100 * form.diagonal.sum())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchgd.kernels.loading import load
-from torchgd.linear.data import Data, as_native
+from torchgd.linear.data import Data, Index, as_native
 from torchgd.linear.forms import Form, GramForm, RowForm
 from torchgd.linear.inputs import Floats, to_host
 from torchgd.linear.summary import Summary, check_range, summarize, triangular_factor
@@ -65,18 +65,26 @@ class Problem:
     """Weights here are over the columns divided by `units`; `model` gives the user's."""
 
     def __init__(
-        self, data: Data, reduced: Summary | Rows, bias: bool, units: Floats | None = None
+        self, data: Data, reduced: Summary | Rows, bias: bool, standardize: bool = False
     ) -> None:
-        self.data, self.reduced, self.bias, self.units = data, reduced, bias, units
-        self.mean = reduced.mean
-
-    @classmethod
-    def of(cls, data: Data, reduced: Summary | Rows, bias: bool, standardize: bool) -> Problem:
-        units = None
+        self.data, self.reduced, self.bias, self.mean = data, reduced, bias, reduced.mean
+        self.standardized = standardize
+        self.units = np.ones(data.features)
         if standardize:
-            deviations = np.sqrt(reduced.squares[: data.features] / reduced.weight)
-            units = np.where(deviations > 0, deviations, 1)
-        return cls(data, reduced, bias, units)
+            self.units = np.where(self._varies(), self._deviations(), 1)
+
+    def _deviations(self) -> Floats:
+        return np.sqrt(self.reduced.squares[: self.data.features] / self.reduced.weight)
+
+    def _varies(self) -> Any:
+        """Whether each column changes by more than its last bit."""
+        return self._deviations() > self.data.rounding / 2 * np.abs(self.mean[: self.data.features])
+
+    def on(self, reduced: Summary | Rows) -> Problem:
+        """The same objective on other rows."""
+        other = Problem(self.data, reduced, self.bias)
+        other.units, other.standardized = self.units, self.standardized
+        return other
 
     @functools.cached_property
     def form(self) -> Form:
@@ -87,6 +95,11 @@ class Problem:
         """`R` and `Qᵀy` in the user's units, scaled as `form` is. This reads the rows again."""
         R, rotated = triangular_factor(self.data, self.mean if self.bias else None)
         return R / self.reduced.weight**0.5, rotated / self.reduced.weight**0.5
+
+    @functools.cached_property
+    def live(self) -> Index:
+        """The columns that can matter: those that vary or, without a bias, are not zero."""
+        return (self._varies() if self.bias else self.form.diagonal).nonzero()[0]
 
     def form_of(self, rows: Summary | Rows) -> Form:
         """The error on any `rows` of a model whose bias is the best for this problem's own."""
@@ -104,7 +117,7 @@ class Problem:
                     X + np.outer(distance[:d], rows.roots).T,
                     Y + np.outer(distance[d:], rows.roots),
                 )
-            if units is not None:
+            if self.standardized:
                 X = X / units
             return rows.form if X is rows.form.X else RowForm.of(X, Y)
 
@@ -114,7 +127,7 @@ class Problem:
             gram += np.outer(distance[:d], distance[:d])
             cross += np.outer(distance[d:], distance[:d])
             totals += distance[d:] ** 2
-        if units is not None:
+        if self.standardized:
             gram /= np.outer(units, units)
             cross /= units
         return GramForm(gram, np.ascontiguousarray(cross), totals, gram.diagonal().copy())
@@ -122,8 +135,7 @@ class Problem:
     def model(self, weights: Floats, targets: Any = slice(None)) -> tuple[Floats, Floats]:
         """The user's weights, and the best biases for them."""
         d = self.data.features
-        if self.units is not None:
-            weights = weights / self.units
+        weights = weights / self.units
         if not self.bias:
             return weights, np.zeros(weights.shape[:-1])
         return weights, self.mean[d:][targets] - weights @ self.mean[:d]

@@ -13,16 +13,6 @@ _ROUNDINGS = 4  # of the input's dtype: what a column that was computed from oth
 _MOST_NOISE = 0.1  # so that no column that varies is null by itself
 
 
-def live_columns(problem: Problem) -> Index:
-    """The columns that are not zero; nor, beside a bias, constant up to their last bit."""
-    d, reduced = problem.data.features, problem.reduced
-    live = problem.form.diagonal > 0
-    if problem.bias:
-        flicker = problem.data.rounding / 2 * problem.mean[:d]
-        live &= reduced.squares[:d] > reduced.weight * flicker * flicker
-    return np.flatnonzero(live)
-
-
 def noise_levels(problem: Problem, live: Index, penalised: bool, cutoff: float | None) -> Floats:
     """For each live column at unit length, the size of a change that may be mere rounding.
 
@@ -47,14 +37,14 @@ class Split(NamedTuple):
     combination: Floats
 
 
-def split_columns(factor: Floats, noise: Floats) -> Split | None:
+def split_columns(factor: Floats, noise: Floats, scale: Floats) -> Split | None:
     """How the columns of `factor` depend on each other, or None if they do not."""
     weighted = factor / noise
     _, values, vectors = np.linalg.svd(weighted)
     rank = int((values > 1).sum())
     if rank == len(noise):
         return None
-    dependent = _pivots(vectors[rank:])
+    dependent = _pivots(vectors[rank:], scale)
     basis = np.setdiff1d(np.arange(len(noise)), dependent)
     q, r = np.linalg.qr(factor[:, basis])
     combination = solve_triangular(r, q.T @ factor[:, dependent], upper=True)
@@ -67,13 +57,17 @@ def split_columns(factor: Floats, noise: Floats) -> Split | None:
     return Split(basis, dependent, np.where(harmless, cleaned, combination))
 
 
-def _pivots(null_vectors: Floats) -> Index:
-    """One column for each null vector, as a pivoted QR picks them: the rest are independent."""
+def _pivots(null_vectors: Floats, scale: Floats) -> Index:
+    """One column for each null vector, as a pivoted QR picks them: the rest are independent.
+
+    Of the good pivots it takes the least in `scale`, which keeps the null space well conditioned
+    in the user's units.
+    """
     remaining = np.einsum("ij,ij->j", null_vectors, null_vectors)
     done = np.zeros_like(null_vectors)
     chosen = []
     for i in range(len(null_vectors)):
-        column = int(remaining.argmax())
+        column = int(np.where(remaining >= remaining.max() / 100, scale, np.inf).argmin())
         row = null_vectors[:, column] @ null_vectors - done[:i, column] @ done[:i]
         done[i] = row / np.sqrt(remaining[column])
         remaining -= done[i] ** 2

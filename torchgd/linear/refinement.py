@@ -34,7 +34,7 @@ def refine(
     if len(targets) < data.targets:
         data = replace(data, Y=data.Y[:, targets])
     d = data.features
-    units = np.ones(d) if problem.units is None else problem.units
+    units = problem.units
     origin, offset = (
         (problem.reduced.origin[:d], problem.reduced.offset[:d])
         if problem.bias

@@ -29,7 +29,7 @@ def choose(problem: Problem, folds: Folds, l1: Any, l2: Any, tol: float) -> Choi
     """The penalties with the least test error. One or both of `l1` and `l2` is "cv"."""
     if not (l1 == l2 == "cv"):
         return _search(problem, folds, l1, l2, tol)
-    coarse = default_values(problem.form, "l2")[2 * A_DECADE["l2"] :: A_DECADE["l2"], 0]
+    coarse = default_values(problem, "l2")[2 * A_DECADE["l2"] :: A_DECADE["l2"], 0]
     tries = [_search(problem, folds, l1, value, tol) for value in (*coarse.tolist(), 0.0)]
     # The searches differ in how far they went: compare them over the longest.
     longest = max((each.values for each in tries), key=len)
@@ -45,7 +45,7 @@ def _search(problem: Problem, folds: Folds, l1: Any, l2: Any, tol: float) -> Cho
     """Search one penalty downwards, until each target's best is interior or its error settles."""
     penalty, data = "l1" if l1 == "cv" else "l2", problem.data
     decade = A_DECADE[penalty]
-    values = new = default_values(problem.form, penalty)
+    values = new = default_values(problem, penalty)
     errors = np.empty((0, data.targets))
     starts = np.zeros((len(folds), data.targets if l1 else 0, data.features))
     gap = 0.0

@@ -46,7 +46,7 @@ def _summarize_about(origin: Floats, data: Data) -> Summary:
     check_range(data, squares, sums, upper[:, d:])
     offset = sums / weight
     products = upper - sums[:d, None] * offset
-    lower = np.tri(d, k=-1, dtype=bool)
+    lower = np.arange(d) < np.arange(d)[:, None]
     np.copyto(products[:, :d], products[:, :d].T, where=lower)
     return Summary(weight, origin, offset, products, np.maximum(squares - sums * offset, 0))
 
