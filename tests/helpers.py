@@ -1,9 +1,11 @@
 """The table of rules that drives the tests, and a way to run one of ours beside torch's."""
 
 import copy
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,6 +132,20 @@ class Pair:
                     assert state[key].item() == value.item()
                 else:
                     assert_close(state[key], value.to_dense())
+
+
+def saved_by_each_release(test_file):
+    """Runs a test on the contents of each file in the `saved` folder beside it."""
+
+    def as_tensor(entry):
+        if "tensor" not in entry:
+            return entry
+        return torch.tensor(entry["tensor"], dtype=getattr(torch, entry["dtype"]))
+
+    files = sorted(Path(test_file).with_name("saved").glob("*.json"))
+    assert files
+    contents = [json.loads(file.read_text(), object_hook=as_tensor) for file in files]
+    return pytest.mark.parametrize("runs", contents, ids=[file.stem for file in files])
 
 
 def run_python(*args, cwd=None, **env):

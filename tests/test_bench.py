@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchgd
-from torchgd.bench import step
+from torchgd.bench import solve, step
 from torchgd.bench.cli import main
 from torchgd.bench.shapes import MODELS
 
@@ -35,6 +35,17 @@ def test_every_rule_is_timed_beside_torch(tmp_path, capsys):
             assert "fused" in medians or result["rule"] in ("rmsprop", "adagrad")
             assert result["speedup"] == min(medians.values()) / ours
     assert "speed-up" in capsys.readouterr().out
+
+
+def test_solve_reports_time_and_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(solve, "SHAPES", dict.fromkeys(solve.SHAPES, ((20_000, 8),)))
+    file = tmp_path / "figures.json"
+    assert main(["bench", "solve", "--quick", "--json", str(file)]) == 0
+    for device in json.loads(file.read_text())["solve"]:
+        single, double = (result["solvers"] for result in device["results"])
+        assert single["torchgd"]["error"] < min(1e-7, single["gels"]["error"])
+        assert double["torchgd"]["error"] < 1e-14
+        assert double["gels"]["seconds"] > 0
 
 
 def test_contenders_that_disagree_stop_the_run(monkeypatch):

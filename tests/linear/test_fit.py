@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical
+from helpers import assert_close, assert_identical, saved_by_each_release
 from oracles import assert_near, correlated, fitted, host
 from sklearn.metrics import r2_score
 
@@ -220,6 +220,15 @@ def test_a_fitted_model_round_trips(penalties, targets, rng, place):
     assert other.predict(X).shape == y.shape
     assert_identical((other.predict(X), other.loss(X, y)), (model.predict(X), model.loss(X, y)))
     assert isinstance(other.predict(host(X)), np.ndarray)
+
+
+@saved_by_each_release(__file__)
+def test_fitted_models_of_every_release_load(runs):
+    for run in runs.values():
+        model = torchgd.LinearRegression(**run["penalties"])
+        model.load_state_dict(run["model"])
+        assert_close(model.predict(torch.eye(2)), run["predicted"])
+        assert_close(model.penalty(), run["penalty"])
 
 
 def test_score_equals_scikit_learn(rng, place):

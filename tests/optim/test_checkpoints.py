@@ -1,8 +1,6 @@
 import copy
 import io
-import json
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ from helpers import (
     assert_identical,
     full_rules,
     give_grads,
+    saved_by_each_release,
     snapshot,
     torch_class,
     weights,
@@ -156,22 +155,9 @@ def test_load_hooks_see_the_whole_state():
     assert_identical(seen, [saved["state"][0]["exp_avg"][:3]])
 
 
-SAVED = sorted((Path(__file__).parent / "saved").glob("*.json"))
-
-
-@pytest.mark.parametrize("file", SAVED, ids=lambda file: file.stem)
-def test_checkpoints_of_every_release_resume(file):
+@saved_by_each_release(__file__)
+def test_checkpoints_of_every_release_resume(runs):
     """Each file has `state_dict`s as a release wrote them, and the weights one step later."""
-
-    def as_tensor(entry):
-        return (
-            torch.tensor(entry["tensor"], dtype=getattr(torch, entry["dtype"]))
-            if "tensor" in entry
-            else entry
-        )
-
-    runs = json.loads(file.read_text(), object_hook=as_tensor)
-    assert runs
     for name, run in runs.items():
         model = torchgd.LinearRegression()
         model.load_state_dict(run["model"])

@@ -103,14 +103,7 @@ def fit(
         choice = choose(problem, folds, l1, l2, tol)
         l1s, l2s, gap = choice.l1.tolist(), choice.l2.tolist(), choice.gap
         curve = Curve(*(_per_target(data, each) for each in (choice.values, choice.errors)))
-        l1, l2 = (
-            given
-            if given != "cv"
-            else _per_target(data, chosen)
-            if len(chosen) > 1
-            else chosen.item()
-            for given, chosen in ((l1, choice.l1), (l2, choice.l2))
-        )
+        l1, l2 = _as_reported(data, l1, choice.l1), _as_reported(data, l2, choice.l2)
 
     if solver == "lstsq":
         if len(set(l2s)) == 1:
@@ -127,6 +120,12 @@ def fit(
         gap, sweeps = max(outcome.gap, gap), sweeps + outcome.sweeps
     warn_unless_converged(gap, tol, stacklevel=3)
     return *problem.model(weights), Report(solver, gap <= tol, sweeps, gap, None, l1, l2, curve)
+
+
+def _as_reported(data: Data, given: Any, chosen: Floats) -> Any:
+    if given != "cv":
+        return given
+    return chosen.item() if data.targets == 1 else _per_target(data, chosen)
 
 
 def _per_target(data: Data, values: Floats) -> Tensor:

@@ -133,7 +133,7 @@ def _is_well_scaled(variances: Floats) -> bool:
 
 
 def _resolved_pairs(matrix: Floats, device: torch.device) -> tuple[Floats, Floats]:
-    """The eigenpairs, with zeros for those that are rounding, which a tiny penalty would amplify."""
+    """The eigenpairs, with zeros for those that are rounding: a tiny penalty would amplify them."""
     values, vectors = dense.eigh(matrix, device)
     null = values <= 64 * dense.EPS * values.max()
     values[null], vectors[:, null] = 0, 0

@@ -12,7 +12,7 @@ from torchgd.linear.data import Data
 from torchgd.linear.fitting import warn_unless_converged
 from torchgd.linear.inputs import Floats, as_array, to_host
 from torchgd.linear.problem import Problem, is_wide, reduce_rows
-from torchgd.optim.options import check_number
+from torchgd.optim.options import Range, check_number
 
 
 class LeastSquares:
@@ -107,17 +107,11 @@ def lstsq(
     """
     check_number("l2", l2)
     if rcond is not None:
-        check_fraction("rcond", rcond)
+        check_number("rcond", rcond, Range(0, 0.5, closed=False))
     data = Data.of(X, y, sample_weight)
     problem = Problem(data, reduce_rows(data, is_wide(data, sparse_solution=False)), bool(bias))
     solution = closed_form.solve(problem, float(l2), rcond=rcond, statistics=True)
     return LeastSquares(problem, solution, float(l2))
-
-
-def check_fraction(name: str, value: float) -> None:
-    check_number(name, value)
-    if value >= 0.5:
-        raise ValueError(f"{name} must be in [0, 0.5), got {value}")
 
 
 class Path(NamedTuple):

@@ -6,22 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchgd.linear import fitting
+from torchgd.linear import fitting, prediction
 from torchgd.linear.data import Data
 from torchgd.linear.inputs import (
     as_array,
     as_columns,
     as_sample_weights,
-    check_finite,
     to_host,
     to_tensor,
 )
-from torchgd.linear.scoring import r_squared
 
 Penalty = float | Literal["cv"]
 _EXTRA_STATE = ("column_target", "chosen_l1", "chosen_l2")
-
-
 Model = TypeVar("Model", bound="LinearRegression")
 
 
@@ -130,12 +126,7 @@ class LinearRegression(nn.Module):
         if sample_weight is None:
             error = nn.functional.mse_loss(predicted, y) * (targets / 2)
         else:
-            given = (
-                sample_weight.flatten()
-                if len(rows) != 1 and isinstance(sample_weight, Tensor)
-                else sample_weight
-            )
-            weights = as_sample_weights(given, rows.numel())
+            weights = as_sample_weights(sample_weight, rows.numel())
             shares = to_tensor(weights / weights.sum(), y.device, dtype).view(rows)
             error = (shares * (predicted - y).square().sum(-1)).sum() / 2
         return error + self.penalty() if self.l1 or self.l2 else error
@@ -170,11 +161,8 @@ class LinearRegression(nn.Module):
         """
         solver = fitting.choose_solver(solver, self.l1, self.l2, cv, tol, seed)
         data = Data.of(X, y, sample_weight, progress)
-        for name, given, size in zip(
-            ("y", "X"), self._given_shape, (data.targets, data.features), strict=True
-        ):
-            if given not in (None, size):
-                raise ValueError(f"the model was made for {given} columns of {name}, got {size}")
+        if misfit := self._misfit((data.targets, data.features)):
+            raise ValueError(misfit)
         weights, biases, report = fitting.fit(
             data,
             solver,
@@ -188,19 +176,16 @@ class LinearRegression(nn.Module):
         )
         with torch.inference_mode(False):  # the model may be trained further
             fitted = data.result(weights), data.result(biases)
-            extras = (
-                torch.ones((), dtype=torch.bool, device=data.home)
-                if data.targets == 1 and not data.flat
-                else None,
-                *(
-                    data.result(to_host(chosen).reshape(-1)) if isinstance(given, str) else None
-                    for given, chosen in ((self.l1, report.l1), (self.l2, report.l2))
-                ),
-            )
+            extras: dict[str, Tensor | None] = dict.fromkeys(_EXTRA_STATE)
+            if data.targets == 1 and not data.flat:
+                extras["column_target"] = torch.tensor(True, device=data.home)
+            for name in ("l1", "l2"):
+                if isinstance(getattr(self, name), str):
+                    extras[f"chosen_{name}"] = data.result(to_host(getattr(report, name))).view(-1)
         for param, values in zip((self.weight, self.bias), fitted, strict=True):
             if param is not None:
                 param.grad, param.data = None, values
-        self._buffers.update(zip(_EXTRA_STATE, extras, strict=True))
+        self._buffers.update(extras)
         self.report = report
         return self
 
@@ -212,21 +197,7 @@ class LinearRegression(nn.Module):
         array = as_columns(as_array(X, "X"), "X")
         self._check_columns(array)
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
-        wide = array.dtype.itemsize == 8 or self.weight.dtype == torch.float64
-        dtype = torch.float64 if wide else torch.float32
-        weight = self.weight.detach().to(device, dtype)
-        bias = None if self.bias is None else self.bias.detach().to(device, dtype)
-        step = 2**22 // array.shape[1] + 1  # a block at a time, in case it must be converted
-        with torch.autocast(device.type, enabled=False):
-            blocks = [
-                nn.functional.linear(
-                    to_tensor(array[start : start + step], device, dtype), weight, bias
-                )
-                for start in range(0, len(array), step)
-            ]
-        predicted = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
-        if not predicted.sum().isfinite():
-            check_finite(array, "X")
+        predicted = prediction.predict(array, self.weight, self.bias, device)
         if predicted.shape[1] == 1 and self.column_target is None:
             predicted = predicted[:, 0]
         return predicted if isinstance(X, Tensor) else predicted.numpy()
@@ -238,8 +209,15 @@ class LinearRegression(nn.Module):
         if data.targets != len(self.weight):
             raise ValueError(f"y must have {len(self.weight)} columns, got {data.targets}")
         biases = np.zeros(data.targets) if self.bias is None else to_host(self.bias.detach())
-        scores = r_squared(data, to_host(self.weight.detach()), biases)
+        scores = prediction.r_squared(data, to_host(self.weight.detach()), biases)
         return data.result(to_host(scores)) if per_target else scores.mean().item()
+
+    def _misfit(self, shape: tuple[int, ...]) -> str | None:
+        """Why a weight of this shape breaks the sizes that the model was given, if it does."""
+        for name, given, size in zip("yX", self._given_shape, shape, strict=True):
+            if given not in (None, size):
+                return f"the model was made for {given} columns of {name}, got {size}"
+        return None
 
     def _check_columns(self, X: Any) -> None:
         columns = self.weight.shape[1]
@@ -268,10 +246,7 @@ class LinearRegression(nn.Module):
             isinstance(saved, Tensor)
             and saved.dim() == 2
             and saved.is_floating_point()
-            and all(
-                given in (None, size)
-                for given, size in zip(self._given_shape, saved.shape, strict=True)
-            )
+            and not self._misfit(saved.shape)
         ):
             for param, shape in ((self.weight, saved.shape), (self.bias, saved.shape[:1])):
                 if param is not None and (param.shape, param.dtype) != (shape, saved.dtype):
@@ -293,17 +268,18 @@ class Ridge(LinearRegression):
         in_features: int | None = None,
         out_features: int | None = None,
         *,
+        l1: Penalty = 0.0,
         l2: Penalty,
         bias: bool = True,
     ) -> None:
-        super().__init__(in_features, out_features, l2=l2, bias=bias)
+        super().__init__(in_features, out_features, l1=l1, l2=l2, bias=bias)
 
 
 class Lasso(LinearRegression):
     """`LinearRegression` with a required L1 penalty. scikit-learn's `alpha` is `l1`.
 
-    The gradient of this penalty leaves small weights hovering around zero. For exact zeros, train
-    a plain `LinearRegression` and give `l1` to the optimizer's group that holds its weight.
+    `fit` gives exact zeros. In your own loop the penalty's gradient leaves small weights hovering
+    around zero instead: there, train a plain `LinearRegression` and give `l1` to the optimizer.
     """
 
     def __init__(
@@ -312,6 +288,7 @@ class Lasso(LinearRegression):
         out_features: int | None = None,
         *,
         l1: Penalty,
+        l2: Penalty = 0.0,
         bias: bool = True,
     ) -> None:
-        super().__init__(in_features, out_features, l1=l1, bias=bias)
+        super().__init__(in_features, out_features, l1=l1, l2=l2, bias=bias)

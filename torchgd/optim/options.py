@@ -24,7 +24,7 @@ WHOLE_OPTIMIZER = ("max_grad_norm", "skip_nonfinite", "line_search")
 """Kept in every group, so that checkpoints and wrappers carry them, and equal in all."""
 
 
-class _Range(NamedTuple):
+class Range(NamedTuple):
     low: float
     high: float
     closed: bool  # whether `high` is in the range
@@ -33,24 +33,24 @@ class _Range(NamedTuple):
         return f"[{self.low:g}, {self.high:g}{']' if self.closed else ')'}"
 
 
-_NON_NEGATIVE = _Range(0, math.inf, closed=False)
-_FRACTION = _Range(0, 1, closed=True)
+_NON_NEGATIVE = Range(0, math.inf, closed=False)
+_FRACTION = Range(0, 1, closed=True)
 RANGES = {
     "lr": _NON_NEGATIVE,
     "lr_decay": _NON_NEGATIVE,
     "momentum": _NON_NEGATIVE,
     "dampening": _FRACTION,
     "alpha": _FRACTION,
-    "betas": _Range(0, 1, closed=False),
+    "betas": Range(0, 1, closed=False),
     "eps": _NON_NEGATIVE,
     "weight_decay": _NON_NEGATIVE,
     "initial_accumulator_value": _NON_NEGATIVE,
     "l1": _NON_NEGATIVE,
-    "max_grad_norm": _Range(0, math.inf, closed=True),
+    "max_grad_norm": Range(0, math.inf, closed=True),
 }
 
 
-def check_number(name: str, value: Any, allowed: _Range = _NON_NEGATIVE) -> None:
+def check_number(name: str, value: Any, allowed: Range = _NON_NEGATIVE) -> None:
     """Raise unless `value` is one real number in the range."""
     if type(value) is not float:
         if isinstance(value, Tensor):
