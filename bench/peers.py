@@ -99,7 +99,7 @@ def compare_lasso(title, X, y, l1, place):
         )
         peers[f"{name} (tol {tol:.0e})"] = lambda make=make, tol=tol: make(tol).fit(X, y)
     note = lambda _, model: f"objective {objective(model) / best - 1:+.0e}"  # noqa: E731
-    compare(title, lambda: torchgd.Lasso(l1=l1).fit(A, b), peers, note)
+    compare(title, lambda: torchgd.Lasso(l1=l1).fit(A, b), peers, note, rounds=9)
 
 
 def lasso_cv(place):

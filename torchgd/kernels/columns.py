@@ -7,10 +7,11 @@ import numpy as np
 from numba import types
 
 from torchgd.kernels.host_rows import address_of, read_values
-from torchgd.kernels.native import compile_cached, pointer, stack_words, tuple_reader
+from torchgd.kernels.native import compile_cached, pointer, prefetch, stack_words, tuple_reader
 from torchgd.kernels.threads import parallel_for
 
 _STRIP = 16  # columns, which stay in the cache from their copy to their centring
+_AHEAD = 16  # rows
 _THREAD_WORK = 2**16  # elements that make a thread worth waking
 
 
@@ -45,6 +46,8 @@ def _copy(first_strip: int, last_strip: int, address: int) -> None:
         for i in range(n):
             row = pointer(job.order, np.int64)[i] if job.order else i
             at = job.x + row * job.row_stride + first * job.column_stride
+            for line in range(3):  # the hardware does not foresee so long a stride
+                prefetch(at + _AHEAD * job.row_stride + 64 * line)
             read_values(at, job.column_stride, job.itemsize, count, origin, values)
             for j in range(count):
                 out[j * n + i] = values[j]

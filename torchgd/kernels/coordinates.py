@@ -10,6 +10,10 @@ from torchgd.kernels.native import compile_cached, helper
 
 _EPS = np.finfo(np.float64).eps
 _SWEEPS_A_CHECK = 3
+# A descent that is still going after a few sweeps is creeping along a valley. Steps longer than
+# each coordinate's best then shorten it, and any factor below 2 still lowers the objective.
+_PLAIN_SWEEPS = 9
+_OVERSHOOT = 1.5
 
 
 def _relative_gap(
@@ -97,12 +101,14 @@ def _descend(
         if gap <= tol or sweeps >= most_sweeps:
             return gap, sweeps
 
+        damping = 1.0 if sweeps < _PLAIN_SWEEPS else 1 / _OVERSHOOT
         for _ in range(_SWEEPS_A_CHECK):
             for j in range(len(w)):
-                pull = diagonal[j] * w[j] + (_dot(matrix[j], running) if by_rows else running[j])
+                curvature = damping * diagonal[j]
+                pull = curvature * w[j] + (_dot(matrix[j], running) if by_rows else running[j])
                 new = 0.0
                 if abs(pull) > l1 and diagonal[j]:
-                    new = (pull - math.copysign(l1, pull)) / (diagonal[j] + l2)
+                    new = (pull - math.copysign(l1, pull)) / (curvature + l2)
                 if new != w[j]:
                     _subtract(running, new - w[j], matrix[j])
                     w[j] = new

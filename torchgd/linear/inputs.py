@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Floats: TypeAlias = NDArray[np.floating[Any]]
+Floats: TypeAlias = NDArray[Any]
 """Always float64, which NumPy's annotations do not carry through its functions."""
 Array: TypeAlias = Any
 """A NumPy array, or a tensor that NumPy cannot view: one on a GPU, or of bfloat16."""
