@@ -31,7 +31,8 @@ def test_nist_certified_values(name, reference_data, place):
     y, *columns = np.loadtxt(lines[60:]).T
     X, bias = np.stack(columns, axis=1), name != "NoInt1"
     if X.shape[1] == 1:
-        X = X ** np.arange(1, len(certified) + 1 - bias)
+        # Some builds of NumPy round powers that are whole numbers.
+        X = np.array([[x**k for k in range(1, len(certified) + 1 - bias)] for (x,) in X.tolist()])
 
     plain = torchgd.lstsq(place(np.c_[np.ones(len(X)), X] if bias else X), place(y))
     results = [(host(plain.coef), host(plain.stderr))]
