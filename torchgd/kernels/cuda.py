@@ -42,9 +42,10 @@ class Kernels:
 
     def __init__(self, rule: Rule, kind: Kind) -> None:
         self.device = kind.device
-        self.partial_norms = _Kernel(cuda_kernels.partial_norms, rule, kind, warps=4)
+        warps = kind.itemsize // 2  # 64 bytes of each operand for a thread
+        self.partial_norms = _Kernel(cuda_kernels.partial_norms, rule, kind, warps)
         self.count = _Kernel(cuda_kernels.count, rule, kind, warps=1) if kind.counted else None
-        self.update = _Kernel(cuda_kernels.update, rule, kind, warps=4)
+        self.update = _Kernel(cuda_kernels.update, rule, kind, warps)
 
 
 class Batch:

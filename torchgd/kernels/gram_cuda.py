@@ -101,8 +101,8 @@ def launch_options(a_count: int, b_count: int) -> dict[str, Any]:
     return {
         "TILE_A": tile_a,
         "TILE_B": tile_b,
-        "STEP": 32,
-        "num_warps": 8 if tile_a * tile_b == 64 * 64 else 4,
+        "STEP": 16 if a_count % 16 else 32,
+        "num_warps": 4,
         "enable_fp_fusion": True,
     }
 

@@ -106,4 +106,6 @@ def _as_number(value: Any, differentiable: bool) -> Any:
         return float(value)
     if differentiable and value.requires_grad:
         return value.reshape(())
+    if value.is_cuda:  # settings such as `1 - beta` are derived in float64, as from a float
+        return value.detach().reshape(()).double()
     return value.item() if value.is_cpu else value.detach().reshape(())
