@@ -14,12 +14,13 @@ from torchgd.linear.forms import GramForm, RowForm
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
 from torchgd.linear.rank import Split, noise_levels, split_columns
-from torchgd.linear.refinement import SMALL, refine
+from torchgd.linear.refinement import refine
 
 # Condition numbers of the columns at unit length.
 _GRAM_LIMIT = 1e5  # beyond it, a Cholesky factor may succeed and still be wrong
 _PLAIN_LIMIT = {8: 1e2, 4: 3e3}  # by the result's itemsize: beyond it, refinement shows
 _MARGIN = 4  # on the estimate of the least singular value
+_SMALL = 10**6  # products of rows, columns and targets at which refinement costs next to nothing
 
 
 class Solution(NamedTuple):
@@ -76,9 +77,10 @@ def _solve_tall(
 ) -> Solution:
     data, device = problem.data, problem.data.device
     scale = np.sqrt(form.diagonal[live] + l2)
-    small = data.rows * data.features * len(targets) <= SMALL
+    small = data.rows * data.features * len(targets) <= _SMALL
     factor = _from_gram(problem, form, live, targets, scale)
-    limit = _PLAIN_LIMIT[8] if small and statistics else _GRAM_LIMIT  # errors cannot be refined
+    # Standard errors come from the factor itself, which refinement does not improve.
+    limit = _PLAIN_LIMIT[8] if small and statistics else _GRAM_LIMIT
     if factor is None or not factor.greatest <= limit * factor.least:
         factor = _from_rows(problem, live, targets, scale, l2)
 
@@ -112,6 +114,7 @@ def _solve_tall(
             l2,
             lambda slopes: spread(dense.solve_normal(R, (slopes[:, basis] / basis_scale).T)),
             contraction=dense.EPS * condition ** (2 if factor.from_gram else 1),
+            small=small,
         )
     else:
         biases = problem.model(weights, targets)[1]

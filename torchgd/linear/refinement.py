@@ -13,7 +13,6 @@ from torchgd.linear.dense import EPS
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
 
-SMALL = 10**6  # products of rows, columns and targets at which refinement costs next to nothing
 _FEW_TARGETS = 8
 _MOST_STEPS = 4
 
@@ -25,10 +24,12 @@ def refine(
     l2: float,
     solve: Callable[[Floats], Floats],
     contraction: float,
+    small: bool,
 ) -> tuple[Floats, Floats, Floats]:
     """Better weights, in the problem's units, with their biases and mean squared residuals.
 
     `solve` turns the objective's slopes into a correction, whose relative error is `contraction`.
+    A `small` problem gets twice float64's precision on any device, and for any number of targets.
     """
     data, total = problem.data, problem.reduced.weight
     if len(targets) < data.targets:
@@ -40,7 +41,6 @@ def refine(
         if problem.bias
         else np.zeros((2, d))
     )
-    small = data.rows * weights.size <= SMALL
     doubled = small or (data.device == CPU and len(targets) <= _FEW_TARGETS)
     lengths = np.sqrt(problem.form.diagonal) * units
 
