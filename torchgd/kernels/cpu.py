@@ -56,7 +56,7 @@ def _minimum(x: float, y: float) -> float:
     return y if y < x else x
 
 
-_PRIMITIVES = {
+PRIMITIVES = {
     primitives.sqrt: math.sqrt,
     primitives.power: math.pow,
     primitives.maximum: _maximum,
@@ -156,7 +156,7 @@ def _compile(kernel: Any, function: Any, settings: Any, itemsize: int, slots: An
         "real": dtype,
         "keeps": slots,
         "read_settings": tuple_reader(settings, dtype),
-        "rule_function": port(function, helper, _PRIMITIVES),
+        "rule_function": port(function, helper, PRIMITIVES),
     }
     variant = (settings._fields, itemsize, slots)
     return compile_cached(

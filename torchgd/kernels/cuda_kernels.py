@@ -62,15 +62,15 @@ def _minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where(y < x, y, x)
 
 
-def _jit(function: Any) -> Any:
+def jit_plain(function: Any) -> Any:
     # Triton refuses globals that it cannot compile, even those that only an annotation names,
     # and its interpreter wants `tl` among them.
     unused = function.__globals__.keys() - {*function.__code__.co_names, "__name__", "__builtins__"}
     return triton.jit(rebind(function, dict.fromkeys(unused, tl.tensor) | {"tl": tl}))
 
 
-_PRIMITIVES = {rule.sqrt: _sqrt, rule.power: _power, rule.maximum: _maximum, rule.minimum: _minimum}
-_clip_factor = port(rule.clip_factor, _jit, _PRIMITIVES)
+PRIMITIVES = {rule.sqrt: _sqrt, rule.power: _power, rule.maximum: _maximum, rule.minimum: _minimum}
+_clip_factor = port(rule.clip_factor, jit_plain, PRIMITIVES)
 
 
 @triton.jit
@@ -248,7 +248,7 @@ def specialize(kernel: Any, update_rule: Rule, itemsize: int, slots: tuple[bool,
         "KEEPS_C": tl.constexpr(slots[2]),
         "Settings": update_rule.settings,
         "FIELDS": tl.constexpr(update_rule.settings._fields),  # their order shapes the code
-        "rule_function": port(function, _jit, _PRIMITIVES),
+        "rule_function": port(function, jit_plain, PRIMITIVES),
     }
     names["_update_block"] = triton.jit(rebind(_update_block, names))
     return triton.jit(rebind(kernel, names), do_not_specialize=[0, 1, 2])
