@@ -1,9 +1,9 @@
 """Gradient descent and linear regression on PyTorch tensors, fused on the CPU and on CUDA."""
 
-from torchgd.linear.fitting import ConvergenceWarning
 from torchgd.linear.folds import train_test_split
 from torchgd.linear.functions import lstsq, regularization_path
 from torchgd.linear.modules import Lasso, LinearRegression, Ridge
+from torchgd.linear.report import ConvergenceWarning, DivergenceError
 from torchgd.optim.adagrad import Adagrad
 from torchgd.optim.adam import Adam, AdamW
 from torchgd.optim.gd import GD
@@ -20,6 +20,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "ConvergenceWarning",
+    "DivergenceError",
     "ExponentialDecay",
     "InverseSqrtDecay",
     "InverseTimeDecay",

@@ -1,6 +1,7 @@
 """`lstsq` and `regularization_path`."""
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from torchgd.linear import closed_form, dense, lasso, paths
 from torchgd.linear.data import Data
-from torchgd.linear.fitting import warn_unless_converged
+from torchgd.linear.exact import shortfall
 from torchgd.linear.inputs import Floats, as_array, to_host
 from torchgd.linear.problem import Problem, is_wide, reduce_rows
+from torchgd.linear.report import ConvergenceWarning
 from torchgd.optim.options import Range, check_number
 
 
@@ -174,7 +176,8 @@ def regularization_path(
         for t in range(data.targets):
             walk = paths.walk(form.target(t), np.zeros(data.features), *pair, tol, progress)
             weights[order, t], gap = walk.weights, max(gap, walk.gap)
-        warn_unless_converged(gap, tol, stacklevel=2)
+        if warning := shortfall(gap, tol):
+            warnings.warn(warning, ConvergenceWarning, stacklevel=2)
         weights, biases = problem.model(weights)
         if exact.any():
             weights[exact], biases[exact], *_ = closed_form.solve(problem, float(l2))

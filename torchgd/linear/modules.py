@@ -1,5 +1,7 @@
 """Linear models as `nn.Module`s."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from torchgd.linear import fitting, prediction
 from torchgd.linear.data import Data
+from torchgd.linear.descent.plan import RULES
 from torchgd.linear.inputs import (
     as_array,
     as_columns,
@@ -15,8 +18,10 @@ from torchgd.linear.inputs import (
     to_host,
     to_tensor,
 )
+from torchgd.linear.report import ConvergenceWarning, Report
 
 Penalty = float | Literal["cv"]
+Auto = Literal["auto"]
 _EXTRA_STATE = ("column_target", "chosen_l1", "chosen_l2")
 Model = TypeVar("Model", bound="LinearRegression")
 
@@ -45,7 +50,7 @@ class LinearRegression(nn.Module):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
-    report: fitting.Report | None = None
+    report: Report | None = None
 
     # Buffers, which are None and not saved unless a fit needs them.
     column_target: Tensor | None  # present if a single target was given as `(n, 1)`
@@ -143,29 +148,74 @@ class LinearRegression(nn.Module):
         tol: float | None = None,
         seed: int = 0,
         progress: bool | None = None,
+        lr: float | Auto = "auto",
+        batch_size: int | Auto = "auto",
+        epochs: int | Auto = "auto",
+        schedule: str = "auto",
+        init: Any = None,
+        warm_start: bool = False,
+        target_loss: float | None = None,
+        validation: Any = None,
+        callback: Callable[[Any], Any] | None = None,
+        **options: Any,
     ) -> Model:
-        """Minimise the objective exactly, and return the model. A failed fit changes nothing.
+        """Minimise the objective, and return the model. A failed fit changes nothing.
 
         The weights take the device of `X` and its dtype: float64 for integers, and float32 for
         half precision.
 
         Args:
             solver: "lstsq" (the closed form), "cd" (coordinate descent), or "auto" for the first
-                without `l1` and the second with it.
+                without `l1` and the second with it; these are exact. Or a gradient solver: "gd"
+                (the full batch), "sgd", "momentum", "adagrad", "rmsprop" or "adam".
             standardize: penalise the weights that the columns would have at unit variance. The
                 result is still in the columns' own units.
             cv: the number of shuffled folds, or pairs of training and test rows.
-            tol: the relative duality gap at which "cd" stops; 1e-6 by default.
-            seed: of the folds.
+            tol: the relative duality gap at which "cd" stops; 1e-6 by default. For a gradient
+                solver, the norm of the gradient at which it stops.
+            seed: of the folds, and of the order of the rows in each epoch.
             progress: whether to show a bar; by default, for long work on a terminal.
+
+        For gradient solvers only:
+            lr: a number runs the textbook iteration on the data as given. "auto" scales the
+                columns, and takes the rate and its annealing from the curvature.
+            batch_size: the rows in a step.
+            epochs: the most passes over the rows. "auto" goes on until the minimum.
+            schedule: "constant", "inverse_sqrt", or "exponential" or "inverse_time" with their
+                `k`, counted in epochs. "auto" is constant for a given `lr`.
+            init: the first weights, or a pair of weights and bias. They are zero by default.
+            warm_start: start from the model's own weights, if it has any.
+            target_loss: stop at this value of the objective.
+            validation: a pair `(X, y)`. The run stops once its error has not fallen for
+                `patience=5` epochs, and returns the best weights.
+            callback: called with the weights after each epoch, or with `callback_every="step"`
+                after each step. It stops the run by returning True.
+            options: `k`, `patience`, `callback_every`, `shuffle=False` for the rows' own order,
+                and the rule's own, such as `momentum` or `betas`.
         """
-        solver = fitting.choose_solver(solver, self.l1, self.l2, cv, tol, seed)
+        if warm_start and init is not None:
+            raise ValueError("give either init or warm_start, not both")
+        if warm_start and solver not in RULES:
+            raise ValueError(f"warm_start is not used by solver={solver!r}")
+        if warm_start and self.in_features:
+            init = self.weight, self.bias
+        options |= {
+            "lr": lr,
+            "batch_size": batch_size,
+            "epochs": epochs,
+            "schedule": schedule,
+            "init": init,
+            "target_loss": target_loss,
+            "validation": validation,
+            "callback": callback,
+        }
+        method = fitting.choose_solver(solver, self.l1, self.l2, cv, tol, seed, options)
         data = Data.of(X, y, sample_weight, progress)
         if misfit := self._misfit((data.targets, data.features)):
             raise ValueError(misfit)
-        weights, biases, report = fitting.fit(
+        weights, biases, report, warning = fitting.fit(
             data,
-            solver,
+            method,
             self.l1,
             self.l2,
             bias=self.bias is not None,
@@ -174,6 +224,8 @@ class LinearRegression(nn.Module):
             tol=tol,
             seed=seed,
         )
+        if warning:
+            warnings.warn(warning, ConvergenceWarning, stacklevel=2)
         with torch.inference_mode(False):  # the model may be trained further
             fitted = data.result(weights), data.result(biases)
             extras: dict[str, Tensor | None] = dict.fromkeys(_EXTRA_STATE)

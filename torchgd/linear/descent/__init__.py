@@ -1,0 +1,1 @@
+"""Regression by the optimizers' rules, with whole epochs in compiled code."""

@@ -1,0 +1,42 @@
+"""The exact minimum of a problem, for given penalties."""
+
+import numpy as np
+
+from torchgd.linear import closed_form, lasso
+from torchgd.linear.paths import ridge_fits
+from torchgd.linear.problem import Problem
+from torchgd.linear.progress import track
+from torchgd.linear.report import Fit, Report
+
+
+def by_closed_form(problem: Problem, l2: list[float]) -> Fit:
+    """`l2` has a value for each target."""
+    if len(set(l2)) == 1:
+        weights, biases, rank, *_ = closed_form.solve(problem, l2[0])
+    else:
+        (weights,), (biases,) = ridge_fits(problem, np.array([l2]))
+        rank = len(problem.live)
+    return Fit(weights, biases, Report("lstsq", True, rank=rank))
+
+
+def by_coordinates(
+    problem: Problem, l1: list[float], l2: list[float], tol: float, known_gap: float = 0.0
+) -> Fit:
+    """`known_gap` is the worst duality gap of the fits that led to these penalties."""
+    data, gap, sweeps = problem.data, known_gap, 0
+    weights = np.zeros((data.targets, data.features))
+    for t in track(range(data.targets), "targets", data.progress):
+        outcome = lasso.minimise(problem.form.target(t), weights[t], l1[t], l2[t], tol, polish=True)
+        gap, sweeps = max(outcome.gap, gap), sweeps + outcome.sweeps
+    report = Report("cd", gap <= tol, sweeps, gap)
+    return Fit(*problem.model(weights), report, shortfall(gap, tol))
+
+
+def shortfall(gap: float, tol: float) -> str | None:
+    """The warning that coordinate descent owes, if any."""
+    if gap <= tol:
+        return None
+    return (
+        f"coordinate descent stopped at a relative duality gap of {gap:.1e}, above "
+        f"tol={tol:g}; the columns may be nearly dependent, which a larger penalty would help"
+    )
