@@ -54,3 +54,14 @@ def correlated(rng, rows, columns, targets=(), correlation=0.8):
     w[rng.permutation(columns)[min(10, columns // 2 + 1) :]] = 0
     y = X @ w + rng.standard_normal((rows, *targets)) + 3
     return X * rng.uniform(0.3, 3, columns) + rng.normal(size=columns), y
+
+
+def coefficients(model):
+    """The weights of each target, and then its bias."""
+    return np.c_[fitted(model)]
+
+
+def in_batches(size, *arrays):
+    """A generator, which can be read once."""
+    for start in range(0, arrays[0].shape[0], size):
+        yield tuple(array[start : start + size] for array in arrays)

@@ -99,7 +99,10 @@ _merge_kernel = compile_cached(numba.njit, _merge, "void(f8[:, :, :, ::1], f8[::
 
 
 def products(chunks: Any, model: Any, origin: Any) -> Any:
-    """For each target, `Σ s·r·[x − origin, 1, r]` over all chunks, where `r = y − x·w − b`."""
+    """For each target, `Σ s·r·[x − origin, 1, r]` over all chunks, where `r = y − x·w − b`.
+
+    The values lie above their errors, for `total`.
+    """
     targets, _, left = model.shape
     totals = np.zeros((targets, 2, left + 1))
     for X, Y, weights, index in chunks:
@@ -112,4 +115,12 @@ def products(chunks: Any, model: Any, origin: Any) -> Any:
         words = np.array(source + job)
         parallel_for(parts, 1, _kernel.address, address_of(words))
         _merge_kernel(sums, origin, totals)
+    return totals
+
+
+def total(shares: list[Any]) -> Any:
+    """The sum of several results of `products`, rounded once."""
+    totals = shares[0]
+    if len(shares) > 1:
+        _merge_kernel(np.array(shares[1:]), np.zeros(totals.shape[2] - 2), totals)
     return totals[:, 0] + totals[:, 1]

@@ -16,9 +16,6 @@ from torchgd.linear.problem import Problem
 from torchgd.linear.rank import Split, noise_levels, split_columns
 from torchgd.linear.refinement import refine
 
-# Condition numbers of the columns at unit length.
-_GRAM_LIMIT = 1e5  # beyond it, a Cholesky factor may succeed and still be wrong
-_PLAIN_LIMIT = {8: 1e2, 4: 3e3}  # by the result's itemsize: beyond it, refinement shows
 _MARGIN = 4  # on the estimate of the least singular value
 _SMALL = 10**6  # products of rows, columns and targets at which refinement costs next to nothing
 
@@ -77,10 +74,12 @@ def _solve_tall(
 ) -> Solution:
     data, device = problem.data, problem.data.device
     scale = np.sqrt(form.diagonal[live] + l2)
-    small = data.rows * data.features * len(targets) <= _SMALL
+    small = problem.reduced.rows * data.features * len(targets) <= _SMALL
     factor = _from_gram(problem, form, live, targets, scale)
     # Standard errors come from the factor itself, which refinement does not improve.
-    limit = _PLAIN_LIMIT[8] if small and statistics else _GRAM_LIMIT
+    limit = dense.PLAIN_LIMIT[8] if small and statistics else dense.GRAM_LIMIT
+    if not data.steady:  # no refinement will follow
+        limit = 0 if statistics else dense.PLAIN_LIMIT[data.dtype.itemsize]
     if factor is None or not factor.greatest <= limit * factor.least:
         factor = _from_rows(problem, live, targets, scale, l2)
 
@@ -102,9 +101,16 @@ def _solve_tall(
     totals = form.totals[targets]
     errors = totals - np.square(rotated).sum(0) - l2 * np.square(weights).sum(1)
     condition = greatest / least
-    if (
+    if not data.steady:
+        biases = problem.model(weights, targets)[1]
+        if not factor.from_gram:
+            rows = problem.row_factor
+            misfit = rows.rotated[:, targets] - rows.R @ (weights / problem.units).T
+            errors = rows.leftover[targets] + np.square(misfit).sum(0)
+        errors = np.maximum(errors, 0)
+    elif (
         small
-        or condition > _PLAIN_LIMIT[data.dtype.itemsize]
+        or condition > dense.PLAIN_LIMIT[data.dtype.itemsize]
         or (statistics and (errors < 1e-6 * totals).any())  # the difference has cancelled
     ):
         weights, biases, errors = refine(
@@ -148,7 +154,7 @@ def _from_gram(
 
 
 def _from_rows(problem: Problem, live: Index, targets: Index, scale: Floats, l2: float) -> _Factor:
-    R, rotated = problem.row_factor
+    R, rotated, _ = problem.row_factor
     R, rotated = R[:, live] / problem.units[live] / scale, rotated[:, targets]
     if l2 or len(live) < len(R):  # make it triangular again
         q, R = np.linalg.qr(np.concatenate((R, np.diag(np.sqrt(l2) / scale))))
@@ -204,7 +210,7 @@ def _through_kernel(problem: Problem, X: Floats, Y: Floats, l2: float, noise: fl
     if R is None:
         return None
     least, greatest = dense.extreme_singular_values(R)
-    if not least > max(_MARGIN * noise, 10 * greatest / _GRAM_LIMIT):
+    if not least > max(_MARGIN * noise, 10 * greatest / dense.GRAM_LIMIT):
         return None
     duals = dense.solve_normal(R, np.ascontiguousarray(Y.T))
     duals += dense.solve_normal(R, Y.T - X @ (X.T @ duals) - l2 * duals)

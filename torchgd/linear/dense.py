@@ -9,6 +9,11 @@ import torch
 from torchgd.linear.inputs import Floats
 
 EPS = float(np.finfo(np.float64).eps)
+
+# Condition numbers of columns at unit length, for a solution from their products.
+GRAM_LIMIT = 1e5  # beyond it, a Cholesky factor may succeed and still be wrong
+PLAIN_LIMIT = {8: 1e2, 4: 3e3}  # by the result's itemsize: beyond it, refinement shows
+
 _WORTH_A_GPU = 256  # columns
 _TINY = 32  # columns at which a call into torch costs more than the work
 
@@ -25,7 +30,7 @@ def fetch(array: Any) -> Floats:
     return result
 
 
-def _tensors(device: torch.device, *arrays: Floats) -> list[torch.Tensor]:
+def tensors(device: torch.device, *arrays: Floats) -> list[torch.Tensor]:
     return [torch.from_numpy(a) if isinstance(a, np.ndarray) else a for a in lend(device, *arrays)]
 
 
@@ -37,7 +42,7 @@ def cholesky(matrix: Floats, device: torch.device) -> Floats | None:
         except np.linalg.LinAlgError:
             return None
     # Like the solves that follow, on torch's threads: NumPy's would spin against them.
-    factor, failed = torch.linalg.cholesky_ex(*_tensors(device, matrix.T))
+    factor, failed = torch.linalg.cholesky_ex(*tensors(device, matrix.T))
     return None if failed.item() else fetch(factor).T
 
 
@@ -51,15 +56,15 @@ def lstsq(matrix: Floats, right: Floats, device: torch.device) -> Floats:
     """The least-squares or minimum-norm solution, for a matrix that is known to have full rank."""
     if matrix.shape[0] < matrix.shape[1]:
         device = torch.device("cpu")  # CUDA's driver needs at least as many rows as columns
-    return fetch(torch.linalg.lstsq(*_tensors(device, matrix, right), driver="gels").solution)
+    return fetch(torch.linalg.lstsq(*tensors(device, matrix, right), driver="gels").solution)
 
 
 def solve_triangular(matrix: Floats, right: Floats, *, upper: bool) -> Floats:
     if len(matrix) <= _TINY:  # LU leaves an upper triangle as it is, and a reversed lower one too
         turn = 1 if upper else -1
         return np.linalg.solve(matrix[::turn, ::turn], right[::turn])[::turn].copy()
-    tensors = torch.from_numpy(matrix), torch.from_numpy(right)
-    return torch.linalg.solve_triangular(*tensors, upper=upper).numpy()
+    pair = torch.from_numpy(matrix), torch.from_numpy(right)
+    return torch.linalg.solve_triangular(*pair, upper=upper).numpy()
 
 
 def solve_normal(factor: Floats, right: Floats) -> Floats:

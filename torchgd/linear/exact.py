@@ -11,6 +11,10 @@ from torchgd.linear.report import Fit, Report
 
 def by_closed_form(problem: Problem, l2: list[float]) -> Fit:
     """`l2` has a value for each target."""
+    return problem.data.lead(lambda: _by_closed_form(problem, l2))
+
+
+def _by_closed_form(problem: Problem, l2: list[float]) -> Fit:
     if len(set(l2)) == 1:
         weights, biases, rank, *_ = closed_form.solve(problem, l2[0])
     else:
@@ -23,7 +27,13 @@ def by_coordinates(
     problem: Problem, l1: list[float], l2: list[float], tol: float, known_gap: float = 0.0
 ) -> Fit:
     """`known_gap` is the worst duality gap of the fits that led to these penalties."""
-    data, gap, sweeps = problem.data, known_gap, 0
+    return problem.data.lead(lambda: _by_coordinates(problem, l1, l2, tol, known_gap))
+
+
+def _by_coordinates(
+    problem: Problem, l1: list[float], l2: list[float], tol: float, gap: float
+) -> Fit:
+    data, sweeps = problem.data, 0
     weights = np.zeros((data.targets, data.features))
     for t in track(range(data.targets), "targets", data.progress):
         outcome = lasso.minimise(problem.form.target(t), weights[t], l1[t], l2[t], tol, polish=True)

@@ -1,5 +1,6 @@
 """A fit from start to finish: options, penalties, solver and report."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -7,14 +8,15 @@ import torch
 from torch import Tensor
 
 from torchgd.linear import exact, lasso
-from torchgd.linear.data import Data
 from torchgd.linear.descent import solver as descent
 from torchgd.linear.descent.plan import RULES, Plan, refuse_unused
 from torchgd.linear.folds import Folds
 from torchgd.linear.inputs import Floats
-from torchgd.linear.problem import Problem, is_wide, reduce_rows
+from torchgd.linear.problem import Problem, reduce_rows, settle
+from torchgd.linear.reduction import Keep
 from torchgd.linear.report import Curve, Fit
 from torchgd.linear.selection import choose
+from torchgd.linear.source import Source
 from torchgd.optim.options import check_number
 
 _SOLVERS = ("auto", "lstsq", "cd", *RULES)
@@ -54,7 +56,7 @@ def choose_solver(
 
 
 def fit(
-    data: Data,
+    data: Source,
     solver: str | Plan,
     l1: Any,
     l2: Any,
@@ -67,13 +69,14 @@ def fit(
 ) -> Fit:
     tol = lasso.DEFAULT_TOL if tol is None or isinstance(solver, Plan) else float(tol)
     l1, l2 = (value if isinstance(value, str) else float(value) for value in (l1, l2))
-    wide = is_wide(data, sparse_solution=bool(l1))
+    keep = Keep.FACTOR if solver == "lstsq" else Keep.PRODUCTS
     l1s, l2s = ([value] * data.targets for value in (l1, l2))
     problem, gap, curve = None, 0.0, None
     if "cv" in (l1, l2):
-        folds = Folds(data, cv, seed, wide)
-        problem = Problem(data, folds.whole, bias, standardize)
-        choice = choose(problem, folds, l1, l2, tol)
+        rows, wide = settle(data, sparse_solution=bool(l1))
+        folds = Folds(rows, cv, seed, wide, keep)
+        problem = Problem(rows, folds.whole, bias, standardize)
+        choice = rows.lead(functools.partial(choose, problem, folds, l1, l2, tol))
         l1s, l2s, gap = choice.l1.tolist(), choice.l2.tolist(), choice.gap
         curve = Curve(*(_per_target(data, each) for each in (choice.values, choice.errors)))
         l1, l2 = _as_reported(data, l1, choice.l1), _as_reported(data, l2, choice.l2)
@@ -81,7 +84,9 @@ def fit(
     if isinstance(solver, Plan):
         result = descent.fit(data, solver, l1s, l2s, bias, standardize)
     else:
-        problem = problem or Problem(data, reduce_rows(data, wide), bias, standardize)
+        if problem is None:
+            rows, wide = settle(data, sparse_solution=bool(l1))
+            problem = Problem(rows, reduce_rows(rows, wide, keep), bias, standardize)
         if solver == "lstsq":
             result = exact.by_closed_form(problem, l2s)
         else:
@@ -89,12 +94,12 @@ def fit(
     return result._replace(report=replace(result.report, l1=l1, l2=l2, cv=curve))
 
 
-def _as_reported(data: Data, given: Any, chosen: Floats) -> Any:
+def _as_reported(data: Source, given: Any, chosen: Floats) -> Any:
     if given != "cv":
         return given
     return chosen.item() if data.targets == 1 else _per_target(data, chosen)
 
 
-def _per_target(data: Data, values: Floats) -> Tensor:
+def _per_target(data: Source, values: Floats) -> Tensor:
     values = values[..., 0] if data.targets == 1 else values
     return torch.tensor(values, device=data.home)

@@ -1,5 +1,6 @@
 """Splits rows into a training and a test set, or into folds."""
 
+import functools
 from numbers import Integral, Real
 from typing import Any
 
@@ -8,7 +9,10 @@ import torch
 
 from torchgd.linear.data import Data, Index
 from torchgd.linear.forms import Form
+from torchgd.linear.inputs import is_sparse
 from torchgd.linear.problem import Problem, reduce_rows
+from torchgd.linear.reduction import Keep, summarize_source
+from torchgd.linear.source import Source
 from torchgd.linear.summary import merge
 
 
@@ -38,55 +42,101 @@ def train_test_split(X: Any, y: Any, *, test_size: float = 0.2, seed: int = 0) -
 def _take(values: Any, rows: Index) -> Any:
     if isinstance(values, list | tuple):
         return type(values)(values[row] for row in rows.tolist())
+    if isinstance(values, torch.Tensor) and is_sparse(values):
+        taken = values.to_sparse_coo().index_select(0, torch.from_numpy(rows).to(values.device))
+        return taken.coalesce().to_sparse(layout=values.layout)
+    if is_sparse(values):
+        return values.tocsr()[rows].asformat(values.format)
     return values.iloc[rows] if hasattr(values, "iloc") else values[rows]
 
 
 class Folds:
-    """The rows of `data`, split for cross-validation.
+    """The rows of `source`, split for cross-validation.
 
     If the test sets divide the rows and each is trained on the rest, tall data is read only once:
     every training summary, and the whole one, is merged from the test summaries.
     """
 
-    def __init__(self, data: Data, cv: Any, seed: int, wide: bool) -> None:
-        self._data, self._wide = data, wide
+    def __init__(self, source: Source, cv: Any, seed: int, wide: bool, keep: Keep) -> None:
+        self._source, self._wide = source, wide
         self._trains: list[Index] | None = None
+        self._summaries: list[Any] = []
+        data = source.local if source.ranks.size == 1 else None
         if isinstance(cv, Integral):
-            if not 2 <= int(cv) <= data.rows:
-                raise ValueError(f"cv must be from 2 to the {data.rows} rows, got {cv}")
-            labels = np.resize(np.arange(int(cv), dtype=np.min_scalar_type(int(cv))), data.rows)
-            np.random.default_rng(seed).shuffle(labels)
-            self._tests = [np.flatnonzero(labels == fold) for fold in range(int(cv))]
+            count = _check_count(int(cv), data.rows if data else None)
+            if not wide:
+                deal = functools.partial(_deal, count=count, seed=seed)
+                whole, self._summaries = summarize_source(source, keep, count, deal)
+                if None in self._summaries:
+                    _check_count(count, min(whole.rows, count - 1))
+                self.whole: Any = whole
+                return
+            assert data
+            self._tests = _fold_positions(0, data.rows, count, seed)
+        elif data is None:
+            raise ValueError(f"cv must be a count for a stream or a group, got {type(cv).__name__}")
         else:
             self._trains, self._tests = _read_pairs(cv, data)
             if _is_partition(self._trains, self._tests, data.rows):
                 self._trains = None
-
-        self._summaries: list[Any] = []
         if not wide:
-            self._summaries = [reduce_rows(data.subset(test), wide) for test in self._tests]
-        self.whole = reduce_rows(data, wide) if wide or self._trains else merge(self._summaries)
+            self._summaries = [self._reduce(test) for test in self._tests]
+        self.whole = reduce_rows(source, wide) if wide or self._trains else merge(self._summaries)
 
     def __len__(self) -> int:
-        return len(self._tests)
+        return len(self._summaries or self._tests)
 
     def forms(self, fold: int, whole: Problem) -> tuple[Form, Form, float]:
         """The training and test errors as functions of the weights, and the test's weight."""
-        data, rows = self._data, self._tests[fold]
-        test = reduce_rows(data.subset(rows), True) if self._wide else self._summaries[fold]
+        test = self._reduce(self._tests[fold]) if self._wide else self._summaries[fold]
         if self._trains:
-            train = reduce_rows(data.subset(self._trains[fold]), self._wide)
+            train = self._reduce(self._trains[fold])
         elif self._wide:
-            train = reduce_rows(data.subset(np.delete(np.arange(data.rows), rows)), True)
+            train = self._reduce(np.delete(np.arange(self.whole.rows), self._tests[fold]))
         else:
             train = merge(self._summaries[:fold] + self._summaries[fold + 1 :])
         problem = whole.on(train)
         return problem.form, problem.form_of(test), test.weight
 
+    def _reduce(self, positions: Index) -> Any:
+        data = self._source.local
+        assert data
+        return reduce_rows(self._source.over(data.subset(positions)), self._wide)
+
+
+def _check_count(count: int, rows: int | None) -> int:
+    if count < 2 or (rows is not None and count > rows):
+        limit = "number of" if rows is None else rows
+        raise ValueError(f"cv must be from 2 to the {limit} rows, got {count}")
+    return count
+
+
+def _fold_positions(first: int, rows: int, count: int, seed: int) -> list[Index]:
+    """Each fold's share of the rows from `first` on, counted from there.
+
+    Every run of `count` rows is dealt to the folds in turn, starting from a random one. So a row's
+    fold follows from its number alone, whichever block or rank it is in.
+    """
+    runs = np.arange(first // count, (first + rows - 1) // count + 1)
+    draws = np.random.PCG64(seed).advance(first // count).random_raw(len(runs))
+    places, starts = (draws % np.uint64(count)).astype(np.int64), runs * count - first
+    shares = []
+    for _ in range(count):
+        share = starts + places
+        shares.append(share[int(share[0] < 0) : len(share) - int(share[-1] >= rows)])
+        places += 1
+        places[places == count] = 0
+    return shares
+
+
+def _deal(part: Data, first: int, count: int, seed: int) -> list[Data | None]:
+    shares = _fold_positions(first, part.rows, count, seed)
+    return [part.subset(share) if len(share) else None for share in shares]
+
 
 def _read_pairs(pairs: Any, data: Data) -> tuple[list[Index], list[Index]]:
     """The training rows and the test rows of each pair, as positions among the rows in use."""
-    numbers = np.arange(len(data.X))
+    numbers = np.arange(len(data.Y))
     if data.index is not None:
         numbers.fill(-1)
         numbers[data.index] = np.arange(data.rows)

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from torchgd.linear import closed_form, dense, lasso, paths
-from torchgd.linear.data import Data
 from torchgd.linear.exact import shortfall
+from torchgd.linear.feed import open_source
+from torchgd.linear.frames import Names
 from torchgd.linear.inputs import Floats, as_array, to_host
-from torchgd.linear.problem import Problem, is_wide, reduce_rows
+from torchgd.linear.problem import Problem, reduce_rows, settle
+from torchgd.linear.ranks import ranks_of
+from torchgd.linear.reduction import Keep
 from torchgd.linear.report import ConvergenceWarning
 from torchgd.optim.options import Range, check_number
 
@@ -25,6 +28,7 @@ class LeastSquares:
         bias: `(targets,)`; zeros if none was fitted.
         rank: of the columns, centred if there is a bias. Under `l2`, of the penalised system.
         rss: `(targets,)`, the weighted sum of squared residuals.
+        feature_names: of a frame's columns; otherwise None.
     """
 
     def __init__(self, problem: Problem, solution: closed_form.Solution, l2: float) -> None:
@@ -35,8 +39,9 @@ class LeastSquares:
         self.bias = data.result(self._shaped(solution.biases))
         self.rank = solution.rank
         self.rss = self._tensor(solution.errors * weight)
-        counts = data.weights is None or not (data.weights % 1).any()
-        self._freedom = (weight if counts else data.rows) - self.rank - problem.bias
+        self.feature_names = data.feature_names
+        rows = weight if problem.reduced.repeats else problem.reduced.rows
+        self._freedom = rows - self.rank - problem.bias
 
     def __repr__(self) -> str:
         return f"LeastSquares(coef={self.coef}, bias={self.bias}, rank={self.rank}, rss={self.rss})"
@@ -90,43 +95,56 @@ class LeastSquares:
 
 def lstsq(
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     l2: float = 0.0,
     bias: bool = False,
     sample_weight: Any = None,
     rcond: float | None = None,
+    device: Any = None,
+    group: Any = None,
 ) -> LeastSquares:
     """Minimise `Σ sᵢ (yᵢ − xᵢ·w − b)² / (2 Σ sᵢ) + (l2/2)·‖w‖²`, for any shape and rank of `X`.
 
     Of many solutions it gives the shortest `w`. The rank allows for the rounding of `X`'s dtype,
     and does not depend on the columns' scales. With `rcond`, singular values of the columns at unit
-    length that are below that share of the largest count as zero instead.
+    length that are below that share of the largest count as zero instead. The data, `device` and
+    `group` are as for `LinearRegression.fit`.
 
     >>> fit = lstsq([[1.0, 1.0], [2.0, 2.0], [3.0, 3.0]], [3.0, 5.0, 7.0], bias=True)
     >>> fit.coef.round(decimals=9).tolist(), round(fit.bias.item(), 9), fit.rank
     ([1.0, 1.0], 1.0, 1)
     """
-    check_number("l2", l2)
-    if rcond is not None:
-        check_number("rcond", rcond, Range(0, 0.5, closed=False))
-    data = Data.of(X, y, sample_weight)
-    problem = Problem(data, reduce_rows(data, is_wide(data, sparse_solution=False)), bool(bias))
-    solution = closed_form.solve(problem, float(l2), rcond=rcond, statistics=True)
-    return LeastSquares(problem, solution, float(l2))
+    ranks = ranks_of(group)
+    with ranks.together():
+        check_number("l2", l2)
+        if rcond is not None:
+            check_number("rcond", rcond, Range(0, 0.5, closed=False))
+        settings = {"l2": l2, "bias": bias, "rcond": rcond}
+        source = open_source(X, y, sample_weight, device=device, ranks=ranks, settings=settings)
+        source, wide = settle(source, sparse_solution=False)
+        problem = Problem(source, reduce_rows(source, wide, Keep.RESIDUALS), bool(bias))
+        solution = source.lead(
+            lambda: closed_form.solve(problem, float(l2), rcond=rcond, statistics=True)
+        )
+        return LeastSquares(problem, solution, float(l2))
 
 
-class Path(NamedTuple):
-    """Where `y` is a vector, the dimension of the targets is left out."""
-
+class _Fits(NamedTuple):
     values: Tensor  # (values,)
     weights: Tensor  # (values, targets, features)
     biases: Tensor  # (values, targets)
 
 
+class Path(_Fits):
+    """Unpacks as `values, weights, biases`. A vector `y` leaves out the targets' dimension."""
+
+    feature_names: Names | None = None  # of a frame's columns
+
+
 def regularization_path(
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     penalty: str = "l1",
     values: Any = None,
@@ -137,15 +155,46 @@ def regularization_path(
     standardize: bool = False,
     tol: float | None = None,
     progress: bool | None = None,
+    device: Any = None,
+    group: Any = None,
 ) -> Path:
     """The fits of `LinearRegression` as one `penalty`, "l1" or "l2", runs through `values`.
 
     By default they fall from where the fit is empty to where it is all but unpenalised. The other
     penalty stays at `l1` or `l2`. The rows are read once, and each fit starts from the last.
     """
+    ranks = ranks_of(group)
+    with ranks.together():
+        tol = lasso.DEFAULT_TOL if tol is None else tol
+        values = _check_path(penalty, values, l1, l2, tol)
+        settings = {"penalty": penalty, "l1": l1, "l2": l2, "bias": bias, "tol": tol}
+        settings |= {
+            "standardize": standardize,
+            "values": values if values is None else str(values),
+        }
+        source = open_source(
+            X, y, sample_weight, progress, device=device, ranks=ranks, settings=settings
+        )
+        sparse = penalty == "l1" or l1 > 0
+        closed = not sparse or (penalty == "l1" and values is not None and not values.all())
+        source, wide = settle(source, sparse)
+        reduced = reduce_rows(source, wide, Keep.FACTOR if closed else Keep.PRODUCTS)
+        problem = Problem(source, reduced, bool(bias), standardize)
+        values, weights, biases, warning = source.lead(
+            lambda: _path_fits(problem, penalty, values, float(l1), float(l2), tol)
+        )
+    if warning:
+        warnings.warn(warning, ConvergenceWarning, stacklevel=2)
+    if source.flat:
+        weights, biases = weights[:, 0], biases[:, 0]
+    path = Path(*map(source.result, (values, weights, biases)))
+    path.feature_names = source.feature_names
+    return path
+
+
+def _check_path(penalty: str, values: Any, l1: float, l2: float, tol: float) -> Floats | None:
     if penalty not in ("l1", "l2"):
         raise ValueError(f"penalty must be 'l1' or 'l2', got {penalty!r}")
-    tol = lasso.DEFAULT_TOL if tol is None else tol
     for name, number in (("l1", l1), ("l2", l2), ("tol", tol)):
         check_number(name, number)
     if l1 if penalty == "l1" else l2:
@@ -154,11 +203,14 @@ def regularization_path(
         values = to_host(as_array(values, "values"))
         if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= 0)).all():
             raise ValueError("values must be a sequence of finite numbers, none of them negative")
+    return values
 
-    data = Data.of(X, y, sample_weight, progress)
-    sparse = penalty == "l1" or l1 > 0
-    problem = Problem(data, reduce_rows(data, is_wide(data, sparse)), bool(bias), standardize)
-    form = problem.form
+
+def _path_fits(
+    problem: Problem, penalty: str, values: Floats | None, l1: float, l2: float, tol: float
+) -> tuple[Floats, Floats, Floats, str | None]:
+    """The values, the user's weights and biases for each, and the warning that is owed."""
+    data, form, gap = problem.data, problem.form, 0.0
     if values is None:
         grids = paths.default_values(problem, penalty)
         decades = np.log10(grids[0].max() / grids[-1].min())
@@ -166,23 +218,17 @@ def regularization_path(
             grids[0].max(), round(decades * paths.A_DECADE[penalty]) + 1, penalty
         )[:, 0]
 
-    if sparse:
+    if penalty == "l1" or l1 > 0:
         exact = (values == 0) & (penalty == "l1")
         order = np.argsort(-values, kind="stable")[: len(values) - exact.sum()]
-        pair: tuple[Any, Any] = (
-            (values[order], float(l2)) if penalty == "l1" else (float(l1), values[order])
-        )
-        weights, gap = np.zeros((len(values), data.targets, data.features)), 0.0
+        pair: tuple[Any, Any] = (values[order], l2) if penalty == "l1" else (l1, values[order])
+        weights = np.zeros((len(values), data.targets, data.features))
         for t in range(data.targets):
-            walk = paths.walk(form.target(t), np.zeros(data.features), *pair, tol, progress)
+            walk = paths.walk(form.target(t), np.zeros(data.features), *pair, tol, data.progress)
             weights[order, t], gap = walk.weights, max(gap, walk.gap)
-        if warning := shortfall(gap, tol):
-            warnings.warn(warning, ConvergenceWarning, stacklevel=2)
         weights, biases = problem.model(weights)
         if exact.any():
-            weights[exact], biases[exact], *_ = closed_form.solve(problem, float(l2))
+            weights[exact], biases[exact], *_ = closed_form.solve(problem, l2)
     else:
         weights, biases = paths.ridge_fits(problem, np.outer(values, np.ones(data.targets)))
-    if data.flat:
-        weights, biases = weights[:, 0], biases[:, 0]
-    return Path(*map(data.result, (values, weights, biases)))
+    return values, weights, biases, shortfall(gap, tol)

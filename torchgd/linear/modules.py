@@ -1,5 +1,6 @@
 """Linear models as `nn.Module`s."""
 
+import json
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -9,20 +10,31 @@ import torch
 from torch import Tensor, nn
 
 from torchgd.linear import fitting, prediction
-from torchgd.linear.data import Data
 from torchgd.linear.descent.plan import RULES
+from torchgd.linear.feed import open_source
+from torchgd.linear.frames import Names, by_name, library_of
 from torchgd.linear.inputs import (
     as_array,
-    as_columns,
+    as_features,
     as_sample_weights,
+    is_sparse,
     to_host,
+    to_sparse_tensor,
     to_tensor,
 )
-from torchgd.linear.report import ConvergenceWarning, Report
+from torchgd.linear.ranks import ranks_of
+from torchgd.linear.report import ConvergenceWarning, Fit, Report
+from torchgd.linear.source import Source
 
 Penalty = float | Literal["cv"]
 Auto = Literal["auto"]
-_EXTRA_STATE = ("column_target", "chosen_l1", "chosen_l2")
+_EXTRA_STATE = (
+    "column_target",
+    "chosen_l1",
+    "chosen_l2",
+    "feature_names_json",
+    "target_names_json",
+)
 Model = TypeVar("Model", bound="LinearRegression")
 
 
@@ -56,6 +68,8 @@ class LinearRegression(nn.Module):
     column_target: Tensor | None  # present if a single target was given as `(n, 1)`
     chosen_l1: Tensor | None  # (targets,)
     chosen_l2: Tensor | None
+    feature_names_json: Tensor | None  # the bytes of a list, since a state dict holds tensors
+    target_names_json: Tensor | None
 
     def __init__(
         self,
@@ -88,10 +102,20 @@ class LinearRegression(nn.Module):
     def out_features(self) -> int | None:
         return self.weight.shape[0] if self.in_features else self._given_shape[0]
 
+    @property
+    def feature_names(self) -> Names | None:
+        """The columns of the frame that was fitted. Other frames are matched to them by name."""
+        return _decode_names(self.feature_names_json)
+
+    @property
+    def target_names(self) -> Names | None:
+        """Likewise for a frame of several targets."""
+        return _decode_names(self.target_names_json)
+
     def forward(self, X: Tensor) -> Tensor:
         """Predictions of shape `(..., out_features)`, as `nn.Linear` gives."""
-        X = self._as_tensor(X)
-        self._check_columns(X)
+        X = self._as_tensor(X, "X", "feature_names")
+        self._check_columns(X.shape)
         if X.dtype == self.weight.dtype:
             return nn.functional.linear(X, self.weight, self.bias)
         dtype = torch.promote_types(X.dtype, self.weight.dtype)
@@ -116,7 +140,7 @@ class LinearRegression(nn.Module):
     def loss(self, X: Tensor, y: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         """The objective, with the penalty. For one target, `y` may be `(n,)` or `(n, 1)`."""
         predicted: Tensor = self(X)
-        y = self._as_tensor(y)
+        y = self._as_tensor(y, "y", "target_names")
         rows, targets = predicted.shape[:-1], predicted.shape[-1]
         if targets == 1 and y.shape == rows:
             y = y.unsqueeze(-1)
@@ -147,6 +171,8 @@ class LinearRegression(nn.Module):
         cv: Any = 5,
         tol: float | None = None,
         seed: int = 0,
+        device: Any = None,
+        group: Any = None,
         progress: bool | None = None,
         lr: float | Auto = "auto",
         batch_size: int | Auto = "auto",
@@ -165,6 +191,8 @@ class LinearRegression(nn.Module):
         half precision.
 
         Args:
+            X, y: tensors, arrays, lists or data frames; `X` may be sparse. Or `X` alone, as an
+                iterable of `(X, y)` or `(X, y, sample_weight)` batches.
             solver: "lstsq" (the closed form), "cd" (coordinate descent), or "auto" for the first
                 without `l1` and the second with it; these are exact. Or a gradient solver: "gd"
                 (the full batch), "sgd", "momentum", "adagrad", "rmsprop" or "adam".
@@ -174,6 +202,8 @@ class LinearRegression(nn.Module):
             tol: the relative duality gap at which "cd" stops; 1e-6 by default. For a gradient
                 solver, the norm of the gradient at which it stops.
             seed: of the folds, and of the order of the rows in each epoch.
+            device: where to compute and to leave the weights. Rows are sent a block at a time.
+            group: a `torch.distributed` process group, each of whose ranks passes its own rows.
             progress: whether to show a bar; by default, for long work on a terminal.
 
         For gradient solvers only:
@@ -193,76 +223,108 @@ class LinearRegression(nn.Module):
             options: `k`, `patience`, `callback_every`, `shuffle=False` for the rows' own order,
                 and the rule's own, such as `momentum` or `betas`.
         """
-        if warm_start and init is not None:
-            raise ValueError("give either init or warm_start, not both")
-        if warm_start and solver not in RULES:
-            raise ValueError(f"warm_start is not used by solver={solver!r}")
-        if warm_start and self.in_features:
-            init = self.weight, self.bias
-        options |= {
-            "lr": lr,
-            "batch_size": batch_size,
-            "epochs": epochs,
-            "schedule": schedule,
-            "init": init,
-            "target_loss": target_loss,
-            "validation": validation,
-            "callback": callback,
-        }
-        method = fitting.choose_solver(solver, self.l1, self.l2, cv, tol, seed, options)
-        data = Data.of(X, y, sample_weight, progress)
-        if misfit := self._misfit((data.targets, data.features)):
-            raise ValueError(misfit)
-        weights, biases, report, warning = fitting.fit(
-            data,
-            method,
-            self.l1,
-            self.l2,
-            bias=self.bias is not None,
-            standardize=standardize,
-            cv=cv,
-            tol=tol,
-            seed=seed,
-        )
-        if warning:
-            warnings.warn(warning, ConvergenceWarning, stacklevel=2)
+        ranks = ranks_of(group)
+        with ranks.together():
+            if warm_start and init is not None:
+                raise ValueError("give either init or warm_start, not both")
+            if warm_start and solver not in RULES:
+                raise ValueError(f"warm_start is not used by solver={solver!r}")
+            if warm_start and self.in_features:
+                init = self.weight, self.bias
+            options |= {
+                "lr": lr,
+                "batch_size": batch_size,
+                "epochs": epochs,
+                "schedule": schedule,
+                "init": init,
+                "target_loss": target_loss,
+                "validation": validation,
+                "callback": callback,
+            }
+            method = fitting.choose_solver(solver, self.l1, self.l2, cv, tol, seed, options)
+            settings: dict[str, Any] = {
+                "solver": solver,
+                "l1": self.l1,
+                "l2": self.l2,
+                "bias": self.bias is not None,
+            }
+            settings |= {"standardize": standardize, "cv": cv, "tol": tol, "seed": seed, **options}
+            data = open_source(
+                X, y, sample_weight, progress, device=device, ranks=ranks, settings=settings
+            )
+            if misfit := self._misfit((data.targets, data.features)):
+                raise ValueError(misfit)
+            fit = fitting.fit(
+                data,
+                method,
+                self.l1,
+                self.l2,
+                bias=self.bias is not None,
+                standardize=standardize,
+                cv=cv,
+                tol=tol,
+                seed=seed,
+            )
+        if fit.warning:
+            warnings.warn(fit.warning, ConvergenceWarning, stacklevel=2)
+        self._adopt(fit, data)
+        return self
+
+    def _adopt(self, fit: Fit, data: Source) -> None:
         with torch.inference_mode(False):  # the model may be trained further
-            fitted = data.result(weights), data.result(biases)
+            fitted = data.result(fit.weights), data.result(fit.biases)
             extras: dict[str, Tensor | None] = dict.fromkeys(_EXTRA_STATE)
             if data.targets == 1 and not data.flat:
                 extras["column_target"] = torch.tensor(True, device=data.home)
             for name in ("l1", "l2"):
                 if isinstance(getattr(self, name), str):
-                    extras[f"chosen_{name}"] = data.result(to_host(getattr(report, name))).view(-1)
+                    chosen = to_host(getattr(fit.report, name))
+                    extras[f"chosen_{name}"] = data.result(chosen).view(-1)
+            extras["feature_names_json"] = _encode_names(data.feature_names, data.home)
+            extras["target_names_json"] = _encode_names(data.target_names, data.home)
         for param, values in zip((self.weight, self.bias), fitted, strict=True):
             if param is not None:
                 param.grad, param.data = None, values
         self._buffers.update(extras)
-        self.report = report
-        return self
+        self.report = fit.report
 
     def predict(self, X: Any) -> Any:
         """Predictions without gradients, shaped as the fitted `y` was: `(n,)` or `(n, targets)`.
 
         A tensor gives a tensor on its own device, and anything else a NumPy array.
         """
-        array = as_columns(as_array(X, "X"), "X")
-        self._check_columns(array)
+        array, names = as_features(X, self.feature_names if library_of(X) else None)
+        if not array.shape[0]:
+            raise ValueError("X has no rows")
+        self._check_columns(array.shape)
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
-        predicted = prediction.predict(array, self.weight, self.bias, device)
+        predicted = prediction.predict(array, names, self.weight, self.bias, device)
         if predicted.shape[1] == 1 and self.column_target is None:
             predicted = predicted[:, 0]
         return predicted if isinstance(X, Tensor) else predicted.numpy()
 
-    def score(self, X: Any, y: Any, per_target: bool = False, sample_weight: Any = None) -> Any:
-        """R²: its mean over the targets as a float, or with `per_target` a tensor of each one's."""
-        data = Data.of(X, y, sample_weight)
-        self._check_columns(data.X)
-        if data.targets != len(self.weight):
-            raise ValueError(f"y must have {len(self.weight)} columns, got {data.targets}")
-        biases = np.zeros(data.targets) if self.bias is None else to_host(self.bias.detach())
-        scores = prediction.r_squared(data, to_host(self.weight.detach()), biases)
-        return data.result(to_host(scores)) if per_target else scores.mean().item()
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        per_target: bool = False,
+        sample_weight: Any = None,
+        *,
+        group: Any = None,
+    ) -> Any:
+        """R²: its mean over the targets as a float, or with `per_target` a tensor of each one's.
+
+        The data and `group` are as for `fit`.
+        """
+        ranks = ranks_of(group)
+        with ranks.together():
+            data = open_source(X, y, sample_weight, names=self, ranks=ranks)
+            self._check_columns((data.features,))
+            if data.targets != len(self.weight):
+                raise ValueError(f"y must have {len(self.weight)} columns, got {data.targets}")
+            biases = np.zeros(data.targets) if self.bias is None else to_host(self.bias.detach())
+            scores = prediction.r_squared(data, to_host(self.weight.detach()), biases)
+        return data.result(scores) if per_target else float(scores.mean())
 
     def _misfit(self, shape: tuple[int, ...]) -> str | None:
         """Why a weight of this shape breaks the sizes that the model was given, if it does."""
@@ -271,17 +333,21 @@ class LinearRegression(nn.Module):
                 return f"the model was made for {given} columns of {name}, got {size}"
         return None
 
-    def _check_columns(self, X: Any) -> None:
+    def _check_columns(self, shape: tuple[int, ...]) -> None:
         columns = self.weight.shape[1]
         if not columns:
             raise RuntimeError("the model has no size yet: fit it, load it, or pass in_features")
-        if X.ndim == 0 or X.shape[-1] != columns:
-            raise ValueError(f"X must have {columns} columns, got shape {tuple(X.shape)}")
+        if not shape or shape[-1] != columns:
+            raise ValueError(f"X must have {columns} columns, got {shape[-1] if shape else 'none'}")
 
-    def _as_tensor(self, values: Any) -> Tensor:
+    def _as_tensor(self, values: Any, name: str, names: str) -> Tensor:
         if isinstance(values, Tensor):
             return values
-        array = as_array(values, "the data")
+        if is_sparse(values):
+            return to_sparse_tensor(as_features(values)[0], self.weight.device)
+        if library_of(values):
+            values = by_name(values, getattr(self, names), name)[0]
+        array = as_array(values, name)
         single = array.dtype == np.float32
         return to_tensor(array, self.weight.device, torch.float32 if single else torch.float64)
 
@@ -310,6 +376,18 @@ class LinearRegression(nn.Module):
                 )
             self.report = None
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _encode_names(names: Names | None, device: torch.device) -> Tensor | None:
+    if names is None:
+        return None
+    return torch.frombuffer(bytearray(json.dumps(names), "ascii"), dtype=torch.uint8).to(device)
+
+
+def _decode_names(saved: Tensor | None) -> Names | None:
+    if saved is None:
+        return None
+    return tuple(json.loads(saved.to("cpu", torch.uint8).numpy().tobytes()))
 
 
 class Ridge(LinearRegression):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchgd.linear import closed_form, lasso
-from torchgd.linear.forms import Form, RowForm
+from torchgd.linear.forms import Form
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
 from torchgd.linear.progress import track
@@ -79,7 +79,7 @@ def default_values(problem: Problem, penalty: str) -> Floats:
         high, low = slopes.max(axis=1), (slopes / lengths).max(axis=1) * lengths.min()
         high, low = np.where(high > 0, high, 1), np.where(high > 0, low, 1)
         # With few rows, the last decade would only interpolate them, and slowly.
-        decades = math.log10((high / low).max()) + (2 if isinstance(form, RowForm) else 3)
+        decades = math.log10((high / low).max()) + (2 if problem.has_few_rows else 3)
     return falling(high, round(decades * A_DECADE[penalty]) + 1, penalty)
 
 

@@ -9,11 +9,15 @@ import numpy as np
 
 from torchgd.kernels.loading import load
 from torchgd.linear.data import Data, Index, as_native
+from torchgd.linear.factors import Factor, factor_rows, stack
 from torchgd.linear.forms import Form, GramForm, RowForm
 from torchgd.linear.inputs import Floats, to_host
-from torchgd.linear.summary import Summary, check_range, summarize, triangular_factor
+from torchgd.linear.reduction import Keep, summarize_source
+from torchgd.linear.source import Source
+from torchgd.linear.summary import Summary, check_range
 
 _ALWAYS_TALL = 256  # columns at which a d × d matrix is small, whatever the rows
+_SHORT_STREAM = 2**20  # values: such a stream is held, and fitted as rows in memory are
 
 
 class Rows(NamedTuple):
@@ -24,6 +28,8 @@ class Rows(NamedTuple):
     offset: Floats
     roots: Floats  # (n,): of each row's share of the weight
     form: RowForm
+    rows: int
+    repeats: bool
 
     @property
     def mean(self) -> Floats:
@@ -46,26 +52,48 @@ def copy_rows(data: Data) -> Rows:
     )
     form = RowForm(X.T, Y, Y @ X.T, totals, diagonal)
     offset = np.concatenate((x_offset, y_offset))
-    rows = Rows(float(weights.sum()), np.concatenate(origins), offset, roots, form)
+    rows = Rows(data.weight, np.concatenate(origins), offset, roots, form, data.rows, data.repeats)
     check_range(data, rows.squares, offset, form.cross.T)
     return rows
 
 
-def is_wide(data: Data, sparse_solution: bool) -> bool:
+def _is_wide(rows: int, features: int, sparse_solution: bool) -> bool:
     """Whether to keep the rows. A lasso needs few columns' products, so it keeps them sooner."""
-    return data.features > max(_ALWAYS_TALL, data.rows // 4 if sparse_solution else data.rows)
+    return features > max(_ALWAYS_TALL, rows // 4 if sparse_solution else rows)
 
 
-def reduce_rows(data: Data, wide: bool) -> Summary | Rows:
+def settle(source: Source, sparse_solution: bool) -> tuple[Source, bool]:
+    """The source for an exact solver to read, and whether it is wide `Data`, whose rows are kept.
+
+    Ranks never exchange rows, so theirs always count as tall.
+    """
+    if source.ranks.size > 1:
+        return source, False
+
+    def is_wide(rows: int) -> bool:
+        return _is_wide(rows, source.features, sparse_solution)
+
+    data = source.local
+    if data is None:
+        data = source.hold(lambda rows, values: values > _SHORT_STREAM and not is_wide(rows))
+        return (source, False) if data is None else (data, is_wide(data.rows))
+    return (data, True) if is_wide(data.rows) else (source, False)
+
+
+def reduce_rows(source: Source, wide: bool, keep: Keep = Keep.PRODUCTS) -> Summary | Rows:
+    """All ranks' rows, in one pass."""
+    if not wide:
+        return summarize_source(source, keep)[0]
+    assert isinstance(source, Data)
     with np.errstate(all="ignore"):  # NaN and overflow get an error of their own
-        return copy_rows(data) if wide else summarize(data)
+        return copy_rows(source)
 
 
 class Problem:
     """Weights here are over the columns divided by `units`; `model` gives the user's."""
 
     def __init__(
-        self, data: Data, reduced: Summary | Rows, bias: bool, standardize: bool = False
+        self, data: Source, reduced: Summary | Rows, bias: bool, standardize: bool = False
     ) -> None:
         self.data, self.reduced, self.bias, self.mean = data, reduced, bias, reduced.mean
         self.standardized = standardize
@@ -80,6 +108,10 @@ class Problem:
         """Whether each column changes by more than its last bit."""
         return self._deviations() > self.data.rounding / 2 * np.abs(self.mean[: self.data.features])
 
+    @property
+    def has_few_rows(self) -> bool:
+        return _is_wide(self.reduced.rows, self.data.features, sparse_solution=True)
+
     def on(self, reduced: Summary | Rows) -> Problem:
         """The same objective on other rows."""
         other = Problem(self.data, reduced, self.bias)
@@ -91,10 +123,20 @@ class Problem:
         return self.form_of(self.reduced)
 
     @functools.cached_property
-    def row_factor(self) -> tuple[Floats, Floats]:
-        """`R` and `Qᵀy` in the user's units, scaled as `form` is. This reads the rows again."""
-        R, rotated = triangular_factor(self.data, self.mean if self.bias else None)
-        return R / self.reduced.weight**0.5, rotated / self.reduced.weight**0.5
+    def row_factor(self) -> Factor:
+        """In the user's units, scaled as `form` is. This reads the rows again, if none was kept."""
+        reduced = self.reduced
+        assert isinstance(reduced, Summary)
+        root = reduced.weight**0.5
+        if reduced.factor is None:
+            factor = factor_rows(self.data, self.mean if self.bias else None)
+        elif self.bias:
+            factor = reduced.factor
+        else:
+            factor = stack(
+                [reduced.factor, Factor.of_rows(root * self.mean[None], len(self.units))]
+            )
+        return Factor(factor.R / root, factor.rotated / root, factor.leftover / reduced.weight)
 
     @functools.cached_property
     def live(self) -> Index:

@@ -1,7 +1,9 @@
 """A progress bar that costs nothing until the work turns out to be long."""
 
+import contextlib
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -21,3 +23,14 @@ def track(items: Sequence[Item], label: str, progress: bool | None) -> Iterator[
             )
             return
         yield item
+
+
+@contextlib.contextmanager
+def count_rows(progress: bool | None) -> Iterator[Callable[[int], object]]:
+    """Likewise, a function that counts rows whose total is unknown."""
+    if progress is False or (progress is None and not sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    delay = 0 if progress else _PATIENCE
+    with tqdm(desc="reading", unit=" rows", unit_scale=True, leave=False, delay=delay) as bar:
+        yield bar.update

@@ -20,10 +20,10 @@ def noise_levels(problem: Problem, live: Index, penalised: bool, cutoff: float |
     A `cutoff` replaces that allowance, and a penalty makes it needless.
     """
     data, reduced = problem.data, problem.reduced
-    arithmetic = 16 * EPS * (len(live) + data.rows / 1000) ** 0.5
+    arithmetic = 16 * EPS * (len(live) + reduced.rows / 1000) ** 0.5
     if penalised or cutoff is not None:
         return np.full(len(live), max(arithmetic, cutoff or 0))
-    noise = np.full(len(live), _ROUNDINGS * data.rounding * max(len(live) / data.rows, 1) ** 0.5)
+    noise = np.full(len(live), _ROUNDINGS * data.rounding * max(len(live) / reduced.rows, 1) ** 0.5)
     if problem.bias:
         noise *= np.sqrt(1 + reduced.weight * problem.mean[live] ** 2 / reduced.squares[live])
     return np.minimum(np.maximum(noise, arithmetic), _MOST_NOISE)

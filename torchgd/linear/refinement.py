@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from torchgd.kernels.loading import load
-from torchgd.linear.data import CPU, Index
+from torchgd.linear.data import CPU, Data, Index
 from torchgd.linear.dense import EPS
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
+from torchgd.linear.source import Source
 
 _FEW_TARGETS = 8
 _MOST_STEPS = 4
@@ -32,8 +33,6 @@ def refine(
     A `small` problem gets twice float64's precision on any device, and for any number of targets.
     """
     data, total = problem.data, problem.reduced.weight
-    if len(targets) < data.targets:
-        data = replace(data, Y=data.Y[:, targets])
     d = data.features
     units = problem.units
     origin, offset = (
@@ -48,10 +47,8 @@ def refine(
     model = np.zeros((len(targets), 2, d + 1))
     model[:, 0, :d], model[:, 0, d] = problem.model(weights, targets)
     for _ in range(_MOST_STEPS):
-        if doubled:
-            sums = load("residuals").products(data.native_chunks(), model, origin) / total
-        else:
-            sums = _plain_products(data, model[:, 0, :d], model[:, 0, d], origin) / total
+        shares = data.on_each(_residual_sums, targets, model, origin, doubled)
+        sums: Any = (load("residuals").total(shares) if doubled else sum(shares)) / total
         drift = sums[:, d] * problem.bias
         slopes = (sums[:, :d] - drift[:, None] * offset) / units
         pull = l2 * units * model[:, :, :d].sum(1) if l2 else 0.0
@@ -72,8 +69,23 @@ def refine(
     return best[:, :d] * units, best[:, d], np.maximum(errors, 0)
 
 
-def _plain_products(data: Any, coefficients: Floats, biases: Floats, origin: Floats) -> Floats:
-    """`Σ s·r·[x − origin, 1, r]` in plain float64, which brings a Gram solve to QR's accuracy."""
+def _residual_sums(
+    source: Source, targets: Index, model: Floats, origin: Floats, doubled: bool
+) -> Floats:
+    """This rank's `Σ s·r·[x − origin, 1, r]`; if `doubled`, as values and their errors."""
+    every = len(targets) == source.targets
+    parts = (part if every else replace(part, Y=part.Y[:, targets]) for part in source.parts())
+    if doubled:
+        chunks = (chunk for part in parts for chunk in part.native_chunks())
+        return load("residuals").products(chunks, model, origin)
+    sums = np.zeros((len(targets), len(origin) + 2))
+    for part in parts:
+        sums += _plain_products(part, model[:, 0, :-1], model[:, 0, -1], origin)
+    return sums
+
+
+def _plain_products(data: Data, coefficients: Floats, biases: Floats, origin: Floats) -> Floats:
+    """The sums in plain float64, which brings a Gram solve to QR's accuracy."""
     shift = np.concatenate((origin, biases + coefficients @ origin))
     model = torch.tensor(coefficients, device=data.device)
     sums: Any = 0

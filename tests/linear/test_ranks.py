@@ -1,0 +1,54 @@
+"""Fits across three real processes on loopback, which are started once for all the checks."""
+
+import os
+import pickle
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ranks_worker
+from helpers import run_python
+from oracles import assert_near, exact_fit
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return dict(ranks_worker.exact_cases(lambda array, _: array, None))
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory, expected):  # which has compiled the kernels
+    folder = tmp_path_factory.mktemp("ranks")
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    env = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_WAIT_POLICY": "passive"}
+    env["OPENBLAS_NUM_THREADS"] = 1
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda r: run_python(ranks_worker.__file__, r, folder, **env), range(3)))
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(3)]
+
+
+def test_every_rank_gets_the_fit_of_one_process(outcomes, expected):
+    first, *others = (results for results, _ in outcomes)
+    for name, values in expected.items():
+        np.testing.assert_allclose(first[name], values, 1e-9, 1e-11, err_msg=name)
+        assert all((other[name] == first[name]).all() for other in others), name
+    assert_near(others[0]["subgroup"], ranks_worker.fit({}, *ranks_worker.problem()[:2]), 1e-13)
+
+
+def test_shards_are_refined_as_one_matrix_is(outcomes):
+    X, Y, _ = ranks_worker.problem("polynomial")
+    np.testing.assert_allclose(outcomes[0][0]["polynomial"][0], np.r_[exact_fit(X, Y[:, 0])], 1e-13)
+
+
+@pytest.mark.parametrize("message", ranks_worker.failing_cases(0, None))
+def test_a_fault_on_one_rank_is_raised_on_all(message, outcomes):
+    errors = [errors[message] for _, errors in outcomes]
+    assert all(re.search(message, str(error)) for error in errors)
+    if "NaN" in message:
+        assert all(isinstance(error, ValueError) for error in errors)
+        assert str(errors[0]).startswith("on rank 1: ")
