@@ -72,7 +72,7 @@ def lasso(place):
             compare_lasso(f"lasso, {shape}, l1 = {share} of the largest useful", X, y, l1, place)
 
 
-def compare_lasso(title, X, y, l1, place):
+def compare_lasso(title, X, y, l1, place, rounds=9):
     """Each peer gets its loosest tolerance that comes within 1e-6 of torchgd's objective."""
 
     def objective(model):
@@ -87,7 +87,7 @@ def compare_lasso(title, X, y, l1, place):
     A, b = place(X), place(y)
     best = objective(torchgd.Lasso(l1=l1).fit(A, b))
     makers = {"sklearn": lambda tol: linear_model.Lasso(l1, tol=tol, max_iter=10**5)}
-    if len(X) > X.shape[1]:
+    if len(y) > X.shape[1]:
         makers["sklearn, precompute"] = lambda tol: linear_model.Lasso(l1, tol=tol, precompute=True)
     makers |= {peer.__name__: lambda tol, peer=peer: peer.Lasso(l1, tol=tol) for peer in PEERS}
     peers = {}
@@ -99,7 +99,7 @@ def compare_lasso(title, X, y, l1, place):
         )
         peers[f"{name} (tol {tol:.0e})"] = lambda make=make, tol=tol: make(tol).fit(X, y)
     note = lambda _, model: f"objective {objective(model) / best - 1:+.0e}"  # noqa: E731
-    compare(title, lambda: torchgd.Lasso(l1=l1).fit(A, b), peers, note, rounds=9)
+    compare(title, lambda: torchgd.Lasso(l1=l1).fit(A, b), peers, note, rounds)
 
 
 def lasso_cv(place):

@@ -51,6 +51,7 @@ def test_nist_certified_values(name, reference_data, place):
 @pytest.mark.parametrize("degree", [2, 5, 8, 11])
 @pytest.mark.parametrize("noise", [0, 1e6])
 @pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.usefixtures("either_route")
 def test_polynomials_keep_their_digits(degree, noise, bias, rng, place):
     X = np.arange(30.0)[:, None] ** np.arange(bias, degree + 1)
     y = X @ rng.uniform(1, 2, len(X.T)) + noise * rng.normal(size=30) + 1
@@ -58,7 +59,17 @@ def test_polynomials_keep_their_digits(degree, noise, bias, rng, place):
     assert digits(np.r_[host(fit.coef), host(fit.bias)], np.r_[exact_fit(X, y, bias)]) > 13
 
 
-SHAPES = [(1, 1), (1, 4), (7, 7), (5, 40), (300, 17), (40, 300), (3000, 270), (70_000, 9)]
+SHAPES = [
+    (1, 1),
+    (1, 4),
+    (7, 7),
+    (5, 40),
+    (300, 17),
+    (40, 300),
+    (260, 260),
+    (3000, 270),
+    (70_000, 9),
+]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -139,6 +150,7 @@ DEPENDENCIES = {
 @pytest.mark.parametrize("kind", DEPENDENCIES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.usefixtures("either_route")
 def test_dependent_columns_get_the_shortest_solution(kind, dtype, bias, rng, place):
     base = rng.integers(-200, 200, (40, 3)) / 64  # so that every dependency is exact
     X = DEPENDENCIES[kind](base).astype(dtype)
@@ -153,6 +165,7 @@ def test_dependent_columns_get_the_shortest_solution(kind, dtype, bias, rng, pla
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("rows", [50, 100_000])
+@pytest.mark.usefixtures("either_route")
 def test_a_dependency_that_holds_only_up_to_rounding(dtype, rows, rng, place):
     X = (rng.normal(size=(rows, 3)) + np.r_[0, 0, 500]).astype(dtype)
     y = (X @ [1, 2, 3] + rng.normal(size=rows)).astype(dtype)
@@ -194,6 +207,18 @@ def test_a_constant_column_gets_zero_and_a_tiny_one_is_kept(weighted, rng, place
     assert fit.rank == 2
 
 
+@pytest.mark.parametrize("kind", ["duplicate", "sum", "dummies", "beside a tiny column"])
+def test_exact_dependencies_in_large_data_need_no_qr(kind, rng, place, monkeypatch):
+    monkeypatch.setattr("torchgd.linear.problem.factor_rows", None)
+    base = rng.normal(size=(3000, 80))
+    X, y = np.c_[DEPENDENCIES[kind](base[:, :3]), base[:, 3:]], rng.normal(size=3000)
+    fit = torchgd.lstsq(place(X), place(y), bias=True)
+    assert fit.rank == X.shape[1] - 1
+    unit = X / X.std(0)
+    w, b = numpy_fit(unit, y)
+    assert_near(X @ host(fit.coef) + host(fit.bias), unit @ w + b, 1e-12)
+
+
 def test_a_tiny_ridge_penalty_on_duplicates(rng):
     X = rng.normal(size=(30, 2))[:, [0, 1, 1]]
     y = rng.normal(size=30)
@@ -207,6 +232,7 @@ def test_rcond_sets_the_rank(rng):
     assert [torchgd.lstsq(X, y, rcond=rcond).rank for rcond in (None, 1e-7, 1e-3)] == [2, 2, 1]
 
 
+@pytest.mark.usefixtures("either_route")
 def test_standard_errors_and_condition(rng):
     X, Y = correlated(rng, 50, 4, targets=(2,))
     s = rng.uniform(0.5, 2, 50)

@@ -14,7 +14,7 @@ from scipy import sparse
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchgd
-from torchgd.linear import feed, memory, problem, reduction, stream, transfer
+from torchgd.linear import feed, memory, problem, reduction, running_factor, stream, transfer
 from torchgd.linear.data import Data
 
 PENALTIES = [{}, {"l2": 0.1}, {"l1": 0.1}, {"l1": "cv"}, {"l2": "cv"}]
@@ -69,6 +69,7 @@ def duplicated(rng):
 @pytest.mark.usefixtures("long_streams")
 @pytest.mark.parametrize("make", [polynomial, drifting, late_trouble, sorted_dummies, duplicated])
 @pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.usefixtures("either_route")
 def test_one_reading_is_enough_however_ill_conditioned(make, bias, rng):
     X = make(rng)
     y = X @ (1 / (np.abs(X).max(0))) + rng.normal(size=600)
@@ -80,7 +81,7 @@ def test_one_reading_is_enough_however_ill_conditioned(make, bias, rng):
 
 @pytest.mark.usefixtures("long_streams")
 def test_well_conditioned_blocks_are_not_factorised(rng, monkeypatch):
-    monkeypatch.setattr(reduction, "factor_rows", None)
+    monkeypatch.setattr(running_factor, "factor_rows", None)
     X = rng.normal(size=(2000, 5)) + 1e6
     model = torchgd.LinearRegression().fit(in_batches(100, X, X[:, 0] - X[:, 1]))
     assert_near(model.weight[0], np.r_[1, -1, 0, 0, 0], 1e-12)

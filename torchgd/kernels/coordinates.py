@@ -9,7 +9,7 @@ import numpy as np
 from torchgd.kernels.native import compile_cached, helper
 
 _EPS = np.finfo(np.float64).eps
-_SWEEPS_A_CHECK = 3
+SWEEPS_A_CHECK = 3
 # A descent that is still going after a few sweeps is creeping along a valley. Steps longer than
 # each coordinate's best then shorten it, and any factor below 2 still lowers the objective.
 _PLAIN_SWEEPS = 9
@@ -52,7 +52,7 @@ relative_gap = compile_cached(
 
 
 @helper(fastmath={"reassoc", "contract"})
-def _dot(a: Any, b: Any) -> float:
+def dot(a: Any, b: Any) -> float:
     total = 0.0
     for i in range(len(a)):
         total += a[i] * b[i]
@@ -63,6 +63,19 @@ def _dot(a: Any, b: Any) -> float:
 def _subtract(vector: Any, factor: float, row: Any) -> None:
     for i in range(len(vector)):
         vector[i] -= factor * row[i]
+
+
+@helper
+def damping_after(sweeps: int) -> float:
+    return 1.0 if sweeps < _PLAIN_SWEEPS else 1 / _OVERSHOOT
+
+
+@helper
+def best_weight(old: float, slope: float, curvature: float, l1: float, l2: float) -> float:
+    pull = curvature * old + slope
+    if abs(pull) > l1 and curvature:
+        return (pull - math.copysign(l1, pull)) / (curvature + l2)
+    return 0.0
 
 
 def _descend(
@@ -92,27 +105,24 @@ def _descend(
     sweeps = 0
     while True:
         if by_rows:
-            error = _dot(running, running)
+            error = dot(running, running)
             for j in range(len(w)):
-                slopes[j] = _dot(matrix[j], running)
+                slopes[j] = dot(matrix[j], running)
         else:
-            error = total - _dot(w, start) - _dot(w, slopes)
+            error = total - dot(w, start) - dot(w, slopes)
         gap = relative_gap(w, slopes, diagonal, error, total, l1, l2)
         if gap <= tol or sweeps >= most_sweeps:
             return gap, sweeps
 
-        damping = 1.0 if sweeps < _PLAIN_SWEEPS else 1 / _OVERSHOOT
-        for _ in range(_SWEEPS_A_CHECK):
+        damping = damping_after(sweeps)
+        for _ in range(SWEEPS_A_CHECK):
             for j in range(len(w)):
-                curvature = damping * diagonal[j]
-                pull = curvature * w[j] + (_dot(matrix[j], running) if by_rows else running[j])
-                new = 0.0
-                if abs(pull) > l1 and diagonal[j]:
-                    new = (pull - math.copysign(l1, pull)) / (curvature + l2)
+                slope = dot(matrix[j], running) if by_rows else running[j]
+                new = best_weight(w[j], slope, damping * diagonal[j], l1, l2)
                 if new != w[j]:
                     _subtract(running, new - w[j], matrix[j])
                     w[j] = new
-        sweeps += _SWEEPS_A_CHECK
+        sweeps += SWEEPS_A_CHECK
 
 
 descend = compile_cached(

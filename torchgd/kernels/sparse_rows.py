@@ -75,7 +75,7 @@ def _compiled(function: Any, signature: tuple[Any, ...]) -> Any:
 
 def _run(function: Any, X: Any, weights: Any, index: Any, *rest: Any) -> None:
     """The user's arrays may be read-only, and have either width of index and value."""
-    given: tuple[Any, ...] = X.indptr, X.indices, X.data
+    given: tuple[Any, ...] = (*(a.view(f"u{a.itemsize}") for a in (X.indptr, X.indices)), X.data)
     given += (_NO_WEIGHTS if weights is None else weights, _NO_INDEX if index is None else index)
     arrays = [np.require(array, requirements=["C", "A"]) for array in given]
     signature = [numba.typeof(array).copy(readonly=True) for array in arrays]

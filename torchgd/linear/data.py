@@ -71,9 +71,11 @@ class Data(Source):
         sample_weight: Any = None,
         progress: bool | None = None,
         names: NamedColumns | None = None,
+        *,
+        keep_csc: bool = False,
     ) -> Data:
         """The columns of frames are matched to `names`."""
-        data = cls.or_none(X, y, sample_weight, progress, names)
+        data = cls.or_none(X, y, sample_weight, progress, names, keep_csc=keep_csc)
         if data is None:
             weighted = sample_weight is not None and len(sample_weight)
             raise ValueError("sample_weight is all zero" if weighted else "X has no rows")
@@ -88,10 +90,13 @@ class Data(Source):
         progress: bool | None,
         names: NamedColumns | None,
         start: int = 0,
+        *,
+        keep_csc: bool = False,
     ) -> Data | None:
         """Likewise for a batch or a shard, which may have no row with weight."""
         home = X.device if isinstance(X, Tensor) else CPU
         X, feature_names = as_features(X, names.feature_names if names else None, start)
+        X = X.tocsr() if is_sparse(X) and not keep_csc else X
         y, target_names = by_name(y, names.target_names if names else None, "y")
         y = as_array(y, "y", start)
         Y, rows = as_columns(y, "y"), X.shape[0]
@@ -120,6 +125,10 @@ class Data(Source):
         return cls(
             X, Y, weights, index, y.ndim == 1, home, dtype, rounding, progress, *labels, start
         )
+
+    def by_rows(self) -> Data:
+        """With a CSC matrix, which only the wide solvers and predictions read, turned to CSR."""
+        return replace(self, X=self.X.tocsr()) if self.sparse else self
 
     def holding(self, X: Array, Y: Array, weights: Floats | None) -> Data:
         """Other rows of the same kind, which are known to be valid."""

@@ -1,7 +1,9 @@
 """Small dense algebra on host arrays. The cubic steps borrow the data's GPU when they are large."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ EPS = float(np.finfo(np.float64).eps)
 # Condition numbers of columns at unit length, for a solution from their products.
 GRAM_LIMIT = 1e5  # beyond it, a Cholesky factor may succeed and still be wrong
 PLAIN_LIMIT = {8: 1e2, 4: 3e3}  # by the result's itemsize: beyond it, refinement shows
+CANCELLED = 1e-6  # of a target's squares: a smaller residual, as a difference, has lost its digits
 
 _WORTH_A_GPU = 256  # columns
 _TINY = 32  # columns at which a call into torch costs more than the work
@@ -46,6 +49,18 @@ def cholesky(matrix: Floats, device: torch.device) -> Floats | None:
     return None if failed.item() else fetch(factor).T
 
 
+def at_unit_length(gram: Floats, lengths: Floats) -> Floats:
+    """The products of the columns over their `lengths`, which may allow for a penalty."""
+    unit = gram / lengths
+    unit /= lengths[:, None]
+    np.fill_diagonal(unit, 1)
+    return unit
+
+
+def orthonormal(columns: Floats) -> Floats:
+    return torch.linalg.qr(torch.from_numpy(columns)).Q.numpy()
+
+
 def eigh(matrix: Floats, device: torch.device) -> tuple[Floats, Floats]:
     (lent,) = lend(device, matrix)
     values, vectors = (np if lent is matrix else torch).linalg.eigh(lent)
@@ -77,7 +92,7 @@ def _probes(size: int) -> Floats:
     return np.random.default_rng(0).standard_normal((size, 4))
 
 
-def extreme_singular_values(factor: Floats) -> tuple[float, float]:
+def _extreme_singular_values(factor: Floats) -> tuple[float, float]:
     """Estimates, good to a small factor, of an upper triangular matrix's least and greatest."""
     if len(factor) <= _TINY:
         values = np.linalg.svd(factor, compute_uv=False)
@@ -94,3 +109,30 @@ def extreme_singular_values(factor: Floats) -> tuple[float, float]:
             (np.square(twice).sum() / np.square(once / np.abs(once).max()).sum()) ** 0.5
         )
     return float(estimates[0] ** -0.5), float(estimates[1] ** 0.5)
+
+
+class Triangle(NamedTuple):
+    """An upper triangular factor, and estimates of its extreme singular values."""
+
+    R: Floats
+    least: float
+    greatest: float
+
+    @classmethod
+    def of(cls, R: Floats) -> Triangle:
+        return cls(R, *_extreme_singular_values(R))
+
+    @classmethod
+    def of_products(cls, gram: Floats, device: torch.device, limit: float) -> Triangle | None:
+        """The Cholesky factor, if it has one whose condition is within `limit`."""
+        R = cholesky(gram, device) if limit else None
+        triangle = None if R is None else cls.of(R)
+        return triangle if triangle and triangle.greatest <= limit * triangle.least else None
+
+    @property
+    def condition(self) -> float:
+        return self.greatest / self.least
+
+    def rotate(self, cross: Floats) -> Floats:
+        """`Qᵀy`, from `Xᵀy`."""
+        return solve_triangular(self.R.T, cross, upper=False)

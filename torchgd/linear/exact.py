@@ -7,6 +7,7 @@ from torchgd.linear.paths import ridge_fits
 from torchgd.linear.problem import Problem
 from torchgd.linear.progress import track
 from torchgd.linear.report import Fit, Report
+from torchgd.linear.solution import Statistics
 
 
 def by_closed_form(problem: Problem, l2: list[float]) -> Fit:
@@ -15,12 +16,13 @@ def by_closed_form(problem: Problem, l2: list[float]) -> Fit:
 
 
 def _by_closed_form(problem: Problem, l2: list[float]) -> Fit:
-    if len(set(l2)) == 1:
-        weights, biases, rank, *_ = closed_form.solve(problem, l2[0])
-    else:
-        (weights,), (biases,) = ridge_fits(problem, np.array([l2]))
-        rank = len(problem.live)
-    return Fit(weights, biases, Report("lstsq", True, rank=rank))
+    if len(set(l2)) > 1:
+        (weights,), (biases,), warning = ridge_fits(problem, np.array([l2]))
+        return Fit(weights, biases, Report("lstsq", not warning, rank=len(problem.live)), warning)
+    solution = closed_form.solve(problem, l2[0])
+    report = Report("lstsq", not solution.warning, solution.iterations, rank=solution.rank)
+    statistics = Statistics(problem, solution, 0.0) if solution.basis and not l2[0] else None
+    return Fit(solution.weights, solution.biases, report, solution.warning, statistics)
 
 
 def by_coordinates(
@@ -39,14 +41,4 @@ def _by_coordinates(
         outcome = lasso.minimise(problem.form.target(t), weights[t], l1[t], l2[t], tol, polish=True)
         gap, sweeps = max(outcome.gap, gap), sweeps + outcome.sweeps
     report = Report("cd", gap <= tol, sweeps, gap)
-    return Fit(*problem.model(weights), report, shortfall(gap, tol))
-
-
-def shortfall(gap: float, tol: float) -> str | None:
-    """The warning that coordinate descent owes, if any."""
-    if gap <= tol:
-        return None
-    return (
-        f"coordinate descent stopped at a relative duality gap of {gap:.1e}, above "
-        f"tol={tol:g}; the columns may be nearly dependent, which a larger penalty would help"
-    )
+    return Fit(*problem.model(weights), report, lasso.shortfall(gap, tol))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgd.linear import dense
-from torchgd.linear.data import CPU, Data
+from torchgd.linear.data import CPU, Data, Index
 from torchgd.linear.inputs import Floats
 from torchgd.linear.source import Source
 
@@ -26,6 +26,11 @@ class Factor(NamedTuple):
     def of_rows(cls, rows: Floats, features: int) -> Factor:
         """From rows `[x, y]`."""
         return cls(rows[:, :features], rows[:, features:], np.zeros(rows.shape[1] - features))
+
+    def errors(self, weights: Floats, targets: Index) -> Floats:
+        """The sums of squared residuals of these targets' `weights`."""
+        misfit = self.rotated[:, targets] - self.R @ weights.T
+        return self.leftover[targets] + np.square(misfit).sum(0)
 
     def without_first_column(self) -> Factor:
         return Factor(self.R[1:, 1:], self.rotated[1:], self.leftover)

@@ -51,13 +51,14 @@ class Feed(Source):
         first = rows.first if isinstance(rows, Stream) else rows
         self._rows = rows if first else None
         self.home, self.progress, self.ranks, self._files = home, progress, ranks, files
-        self._device = home if home.type == "cuda" and not (first and first.sparse) else CPU
         self._leading = False
 
         layout = first and {name: getattr(first, name) for name in _LAYOUT}
         count = 0 if first is None else rows.rows if isinstance(rows, Data) else None
-        shares = ranks.gather((layout, count, first.rounding if first else 0.0))
-        layouts, counts, roundings = zip(*shares, strict=True)
+        shares = ranks.gather(
+            (layout, count, *((first.rounding, first.sparse) if first else (0, 0)))
+        )
+        layouts, counts, roundings, sparse = zip(*shares, strict=True)
         if not any(layouts):
             cause = "on any rank" if ranks.size > 1 else "in its batches; is the iterable spent?"
             raise ValueError(f"X has no rows with weight {cause}")
@@ -65,6 +66,8 @@ class Feed(Source):
         common = next(filter(None, layouts)).values()
         *self._shape, self.flat, self.dtype, self.feature_names, self.target_names = common
         self.steady, self.rounding = None not in counts, max(roundings)
+        self._sparse = any(sparse)
+        self._device = home if home.type == "cuda" and not self._sparse else CPU
         self.first_row = sum(counts[: ranks.rank]) if self.steady else 0
 
     @property
@@ -74,6 +77,10 @@ class Feed(Source):
     @property
     def targets(self) -> int:
         return self._shape[1]
+
+    @property
+    def sparse(self) -> bool:
+        return self._sparse
 
     @property
     def device(self) -> torch.device:
@@ -141,10 +148,12 @@ def open_source(
     device: Any = None,
     ranks: Ranks = ALONE,
     settings: dict[str, Any] | None = None,
+    keep_csc: bool = False,
 ) -> Source:
     """Frames' columns are matched to the `names` of a model or of another source.
 
     With `ranks`, call this inside `ranks.together()`. They must agree on the `settings`.
+    With `keep_csc`, a CSC matrix may stay one, for callers that know `Data.by_rows`.
     """
     device = None if device is None else _as_device(device)
     progress = progress if ranks.rank == 0 else False
@@ -156,13 +165,14 @@ def open_source(
         first = rows.first
     else:
         read = Data.of if ranks.size == 1 else Data.or_none
-        rows = first = read(X, y, sample_weight, progress, names)
+        rows = first = read(X, y, sample_weight, progress, names, keep_csc=keep_csc)
     home = first.home if first else X.device if isinstance(X, torch.Tensor) else CPU
     files = _mapped_files(X, y)
     if ranks.size > 1:
         _check_agreement(ranks.gather(_comparable(settings or {})))
     elif isinstance(rows, Data) and not files and device in (None, home):
         return rows
+    rows = rows.by_rows() if isinstance(rows, Data) else rows
     return Feed(rows, device or home, progress, ranks, files)
 
 

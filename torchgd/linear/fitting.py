@@ -73,7 +73,7 @@ def fit(
     l1s, l2s = ([value] * data.targets for value in (l1, l2))
     problem, gap, curve = None, 0.0, None
     if "cv" in (l1, l2):
-        rows, wide = settle(data, sparse_solution=bool(l1))
+        rows, wide = settle(data, bias, sparse_solution=bool(l1))
         folds = Folds(rows, cv, seed, wide, keep)
         problem = Problem(rows, folds.whole, bias, standardize)
         choice = rows.lead(functools.partial(choose, problem, folds, l1, l2, tol))
@@ -85,7 +85,7 @@ def fit(
         result = descent.fit(data, solver, l1s, l2s, bias, standardize)
     else:
         if problem is None:
-            rows, wide = settle(data, sparse_solution=bool(l1))
+            rows, wide = settle(data, bias, sparse_solution=bool(l1))
             problem = Problem(rows, reduce_rows(rows, wide, keep), bias, standardize)
         if solver == "lstsq":
             result = exact.by_closed_form(problem, l2s)

@@ -1,19 +1,25 @@
 """The mean squared residual as a function of the weights, with the bias eliminated.
 
-Tall data gives a `GramForm` and wide data a `RowForm`. Both are over the columns divided by their
-`units`, in which the penalties are uniform, and take weights of shape `(targets, features)`.
+Tall data gives a `GramForm`, and wide data a `RowForm` or a `SparseForm`. All are over the columns
+divided by their `units`, in which the penalties are uniform, and take weights of shape
+`(targets, features)`.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
+from torchgd.kernels.loading import load
 from torchgd.linear import dense
 from torchgd.linear.data import Index
 from torchgd.linear.inputs import Floats
+from torchgd.linear.sparse_form import SparseForm
+from torchgd.linear.summary import Summary
 
 _WELL_SCALED = 1e6  # the widest ratio of variances at which `eigh` resolves the smallest well
 _JITTER = 1e-13  # on a unit diagonal, so that a singular system still gives a direction
@@ -24,6 +30,24 @@ class GramForm(NamedTuple):
     cross: Floats  # (k, d)
     totals: Floats  # (k,): the value at zero
     diagonal: Floats  # of `gram`
+
+    @classmethod
+    def of(cls, summary: Summary) -> GramForm:
+        d, products, weight = len(summary.products), summary.products, summary.weight
+        gram, cross = products[:, :d] / weight, np.divide(products[:, d:].T, weight, order="C")
+        return cls(gram, cross, summary.squares[d:] / weight, gram.diagonal().copy())
+
+    def moved(self, distance: Floats) -> GramForm:
+        """From about the rows' mean, to about the point that is `distance` short of it."""
+        x, y = distance[: len(self.gram)], distance[len(self.gram) :]
+        gram = x[:, None] * x
+        gram += self.gram
+        cross = self.cross + y[:, None] * x
+        return GramForm(gram, cross, self.totals + y * y, gram.diagonal().copy())
+
+    def in_units(self, units: Floats) -> GramForm:
+        gram = self.gram / np.outer(units, units)
+        return GramForm(gram, self.cross / units, self.totals, gram.diagonal().copy())
 
     def target(self, t: int) -> GramForm:
         return GramForm(self.gram, self.cross[t : t + 1], self.totals[t : t + 1], self.diagonal)
@@ -50,6 +74,14 @@ class GramForm(NamedTuple):
         np.fill_diagonal(matrix, 1 + _JITTER)
         return scale * np.linalg.solve(matrix, scale * right)
 
+    def descent(self, w: Floats) -> tuple[Callable[..., tuple[float, int]], int]:
+        """Coordinate descent on `w`, given the penalties, `tol` and a limit on the sweeps.
+
+        Also the sweeps that take about as long as a Newton step.
+        """
+        slopes = np.empty(len(w))
+        return _descent(self.gram, self.cross[0], self, False, w, slopes, slopes)
+
     def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
         """The eigenvalues of `XᵀX`, and its eigenvectors as columns; zeros for the null space."""
         if _is_well_scaled(self.diagonal):
@@ -72,18 +104,29 @@ class GramForm(NamedTuple):
 
 class RowForm(NamedTuple):
     X: Floats  # (n, d), by columns: centred, and scaled so that sums over rows are weighted means
+    roots: Floats  # (n,): of each row's share of the weight
     Y: Floats  # (k, n)
     cross: Floats
     totals: Floats
     diagonal: Floats
 
     @classmethod
-    def of(cls, X: Floats, Y: Floats) -> RowForm:
-        return cls(X, Y, Y @ X, np.einsum("ij,ij->i", Y, Y), np.einsum("ij,ij->j", X, X))
+    def of(cls, X: Floats, roots: Floats, Y: Floats) -> RowForm:
+        return cls(X, roots, Y, Y @ X, np.einsum("ij,ij->i", Y, Y), np.einsum("ij,ij->j", X, X))
+
+    def moved(self, distance: Floats) -> RowForm:
+        x, y = np.split(distance, [self.X.shape[1]])
+        X = np.outer(x, self.roots).T
+        X += self.X
+        return RowForm.of(X, self.roots, self.Y + np.outer(y, self.roots))
+
+    def in_units(self, units: Floats) -> RowForm:
+        diagonal = self.diagonal / units**2
+        return self._replace(X=self.X / units, cross=self.cross / units, diagonal=diagonal)
 
     def target(self, t: int) -> RowForm:
         one = slice(t, t + 1)
-        return RowForm(self.X, self.Y[one], self.cross[one], self.totals[one], self.diagonal)
+        return self._replace(Y=self.Y[one], cross=self.cross[one], totals=self.totals[one])
 
     def columns(self, chosen: Index) -> Form:
         """Over these columns alone: as a `GramForm`, unless that would be far larger."""
@@ -93,7 +136,15 @@ class RowForm(NamedTuple):
         )
         if len(chosen) <= 2 * len(X):
             return GramForm(X.T @ X, *rest)
-        return RowForm(X, self.Y, *rest)
+        return RowForm(X, self.roots, self.Y, *rest)
+
+    def times(self, w: Floats) -> Floats:
+        """`X·w`, for weights of which most are zero."""
+        support = w.nonzero()[0]
+        return w[support] @ self.X.T[support]
+
+    def correlate(self, residual: Floats) -> Floats:
+        return residual @ self.X
 
     def errors(self, weights: Floats) -> Any:
         return np.square(self.Y - weights @ self.X.T).sum(-1)
@@ -111,6 +162,9 @@ class RowForm(NamedTuple):
         kernel[np.diag_indices_from(kernel)] += l2
         return (right - np.linalg.solve(kernel, self.X @ right) @ self.X) / l2
 
+    def descent(self, w: Floats) -> tuple[Callable[..., tuple[float, int]], int]:
+        return _descent(self.X.T, self.Y[0], self, True, w, np.empty(len(self.X)), np.empty(len(w)))
+
     def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
         """Likewise, but only as many as there are rows."""
         if _is_well_scaled(self.diagonal):
@@ -122,10 +176,18 @@ class RowForm(NamedTuple):
         return values, vectors
 
     def rotated(self, basis: Floats, device: torch.device) -> RowForm:
-        return RowForm.of(self.X @ basis, self.Y)
+        return RowForm.of(self.X @ basis, self.roots, self.Y)
 
 
-Form: TypeAlias = GramForm | RowForm
+Form: TypeAlias = GramForm | RowForm | SparseForm
+
+
+def _descent(
+    matrix: Floats, start: Floats, form: Form, by_rows: bool, *vectors: Floats
+) -> tuple[Callable[..., tuple[float, int]], int]:
+    state = matrix, start, form.diagonal, form.totals[0], by_rows, *vectors
+    sweeps = 12 + min(matrix.shape) // 5 + 400_000 // (matrix.size + 100)  # with Python's share
+    return functools.partial(load("coordinates").descend, *state), sweeps
 
 
 def _is_well_scaled(variances: Floats) -> bool:

@@ -58,8 +58,8 @@ def frame_to_array(values: Any, name: str) -> Any:
     pandas = library_of(values) == "pandas"
     dtypes = list(frame.dtypes)
     kinds = {dtype: (_pandas_kind if pandas else _polars_kind)(dtype) for dtype in set(dtypes)}
-    if None in kinds.values() and len(frame):
-        column = [kinds[dtype] for dtype in dtypes].index(None)
+    if len(frame) and any(kind is None for kind in kinds.values()):
+        column = next(j for j, dtype in enumerate(dtypes) if kinds[dtype] is None)
         where = name if series else f"column {frame.columns[column]!r} of {name}"
         raise ValueError(
             f"{where} must hold numbers, but has the type {dtypes[column]}; encode it or drop it"

@@ -1,6 +1,5 @@
 """`lstsq` and `regularization_path`."""
 
-import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -8,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.linear import closed_form, dense, lasso, paths
-from torchgd.linear.exact import shortfall
+from torchgd.linear import closed_form, lasso, memory, paths
 from torchgd.linear.feed import open_source
 from torchgd.linear.frames import Names
 from torchgd.linear.inputs import Floats, as_array, to_host
@@ -17,6 +15,7 @@ from torchgd.linear.problem import Problem, reduce_rows, settle
 from torchgd.linear.ranks import ranks_of
 from torchgd.linear.reduction import Keep
 from torchgd.linear.report import ConvergenceWarning
+from torchgd.linear.solution import Solution, Statistics
 from torchgd.optim.options import Range, check_number
 
 
@@ -27,37 +26,27 @@ class LeastSquares:
         coef: `(features, targets)`.
         bias: `(targets,)`; zeros if none was fitted.
         rank: of the columns, centred if there is a bias. Under `l2`, of the penalised system.
+            None for sparse data that is solved by iteration.
         rss: `(targets,)`, the weighted sum of squared residuals.
         feature_names: of a frame's columns; otherwise None.
     """
 
-    def __init__(self, problem: Problem, solution: closed_form.Solution, l2: float) -> None:
-        data, weight = problem.data, problem.reduced.weight
-        self._flat, self._solution, self._l2 = data.flat, solution, l2
-        self._mean = problem.mean[: data.features] if problem.bias else None
+    def __init__(self, problem: Problem, solution: Solution, l2: float) -> None:
+        data = problem.data
+        self._flat, self._statistics = data.flat, Statistics(problem, solution, l2)
         self.coef = data.result(self._shaped(solution.weights.T))
         self.bias = data.result(self._shaped(solution.biases))
         self.rank = solution.rank
-        self.rss = self._tensor(solution.errors * weight)
+        self.rss = self._tensor(self._statistics.rss)
         self.feature_names = data.feature_names
-        rows = weight if problem.reduced.repeats else problem.reduced.rows
-        self._freedom = rows - self.rank - problem.bias
 
     def __repr__(self) -> str:
         return f"LeastSquares(coef={self.coef}, bias={self.bias}, rank={self.rank}, rss={self.rss})"
 
-    @functools.cached_property
+    @property
     def condition(self) -> float:
         """Of the system as solved: weighted, centred and penalised. inf without full rank."""
-        root = self._solution.root
-        wide = root.shape[0] < root.shape[1]
-        full = len(root) - (self._mean is not None) if wide else len(self.coef)
-        if self.rank < full or not self.rank:
-            return float("inf")
-        values = np.linalg.svd(root, compute_uv=False)
-        if wide and self._l2:
-            return float(np.sqrt(values[0] ** 2 / self._l2 + 1))
-        return float(values[0] / values[full - 1])
+        return self._statistics.condition
 
     @property
     def stderr(self) -> Tensor:
@@ -65,26 +54,12 @@ class LeastSquares:
 
         Whole-number sample weights count as repeated rows, and others as inverse variances.
         """
-        return self._standard_errors[0]
+        return self._tensor(self._statistics.standard_errors[0])
 
     @property
     def bias_stderr(self) -> Tensor:
         """The standard error of `bias`, likewise."""
-        return self._standard_errors[1]
-
-    @functools.cached_property
-    def _standard_errors(self) -> tuple[Tensor, Tensor]:
-        solution = self._solution
-        variances, bias_variance = np.full(len(self.coef), np.nan), np.nan
-        if solution.factor is not None and not self._l2:
-            inverse = dense.solve_triangular(solution.factor, np.eye(self.rank), upper=True)
-            kept = np.isin(solution.basis, solution.determined)
-            variances[solution.determined] = np.square(inverse[kept]).sum(1)
-            if self._mean is not None and not np.delete(self._mean, solution.determined).any():
-                bias_variance = 1 + np.square(self._mean[solution.basis] @ inverse).sum()
-        noise = solution.errors / (self._freedom if self._freedom > 0 else np.nan)
-        errors = np.sqrt(np.outer(variances, noise)), np.sqrt(bias_variance * noise)
-        return self._tensor(errors[0]), self._tensor(errors[1])
+        return self._tensor(self._statistics.standard_errors[1])
 
     def _shaped(self, values: Floats) -> Floats:
         return values[..., 0] if self._flat else values
@@ -121,13 +96,17 @@ def lstsq(
         if rcond is not None:
             check_number("rcond", rcond, Range(0, 0.5, closed=False))
         settings = {"l2": l2, "bias": bias, "rcond": rcond}
-        source = open_source(X, y, sample_weight, device=device, ranks=ranks, settings=settings)
-        source, wide = settle(source, sparse_solution=False)
+        source = open_source(
+            X, y, sample_weight, device=device, ranks=ranks, settings=settings, keep_csc=True
+        )
+        source, wide = settle(source, bool(bias), sparse_solution=False)
         problem = Problem(source, reduce_rows(source, wide, Keep.RESIDUALS), bool(bias))
         solution = source.lead(
             lambda: closed_form.solve(problem, float(l2), rcond=rcond, statistics=True)
         )
-        return LeastSquares(problem, solution, float(l2))
+    if solution.warning:
+        warnings.warn(solution.warning, ConvergenceWarning, stacklevel=2)
+    return LeastSquares(problem, solution, float(l2))
 
 
 class _Fits(NamedTuple):
@@ -173,11 +152,18 @@ def regularization_path(
             "values": values if values is None else str(values),
         }
         source = open_source(
-            X, y, sample_weight, progress, device=device, ranks=ranks, settings=settings
+            X,
+            y,
+            sample_weight,
+            progress,
+            device=device,
+            ranks=ranks,
+            settings=settings,
+            keep_csc=True,
         )
         sparse = penalty == "l1" or l1 > 0
         closed = not sparse or (penalty == "l1" and values is not None and not values.all())
-        source, wide = settle(source, sparse)
+        source, wide = settle(source, bool(bias), sparse)
         reduced = reduce_rows(source, wide, Keep.FACTOR if closed else Keep.PRODUCTS)
         problem = Problem(source, reduced, bool(bias), standardize)
         values, weights, biases, warning = source.lead(
@@ -210,25 +196,13 @@ def _path_fits(
     problem: Problem, penalty: str, values: Floats | None, l1: float, l2: float, tol: float
 ) -> tuple[Floats, Floats, Floats, str | None]:
     """The values, the user's weights and biases for each, and the warning that is owed."""
-    data, form, gap = problem.data, problem.form, 0.0
-    if values is None:
-        grids = paths.default_values(problem, penalty)
-        decades = np.log10(grids[0].max() / grids[-1].min())
-        values = paths.falling(
-            grids[0].max(), round(decades * paths.A_DECADE[penalty]) + 1, penalty
-        )[:, 0]
-
+    data = problem.data
+    values = paths.shared_values(problem, penalty) if values is None else values
+    memory.require(
+        3 * len(values) * data.targets * data.features,
+        f"a path of {len(values):,} fits with {data.targets * data.features:,} weights each",
+        "pass fewer values",
+    )
     if penalty == "l1" or l1 > 0:
-        exact = (values == 0) & (penalty == "l1")
-        order = np.argsort(-values, kind="stable")[: len(values) - exact.sum()]
-        pair: tuple[Any, Any] = (values[order], l2) if penalty == "l1" else (l1, values[order])
-        weights = np.zeros((len(values), data.targets, data.features))
-        for t in range(data.targets):
-            walk = paths.walk(form.target(t), np.zeros(data.features), *pair, tol, data.progress)
-            weights[order, t], gap = walk.weights, max(gap, walk.gap)
-        weights, biases = problem.model(weights)
-        if exact.any():
-            weights[exact], biases[exact], *_ = closed_form.solve(problem, l2)
-    else:
-        weights, biases = paths.ridge_fits(problem, np.outer(values, np.ones(data.targets)))
-    return values, weights, biases, shortfall(gap, tol)
+        return values, *paths.lasso_fits(problem, penalty, values, l1 or l2, tol)
+    return values, *paths.ridge_fits(problem, np.outer(values, np.ones(data.targets)))

@@ -15,7 +15,7 @@ Floats: TypeAlias = NDArray[Any]
 Array: TypeAlias = Any
 """A NumPy array, or a tensor that NumPy cannot view: one on a GPU, or of bfloat16.
 
-Sparse `X` is a SciPy CSR array of float32 or float64, without duplicate entries.
+Sparse `X` is a SciPy CSR or CSC array of float32 or float64, without duplicate entries.
 """
 
 
@@ -30,12 +30,12 @@ def is_sparse(values: Any) -> bool:
 def as_features(X: Any, names: Names | None = None, start: int = 0) -> tuple[Array, Names | None]:
     """`X` as a matrix, dense or sparse, and its columns' names. A frame is matched to `names`."""
     if is_sparse(X):
-        return as_columns(_as_csr(X), "X"), None
+        return as_columns(_as_compressed(X), "X"), None
     X, names = by_name(X, names, "X")
     return as_columns(as_array(X, "X", start), "X"), names
 
 
-def _as_csr(X: Any) -> Array:
+def _as_compressed(X: Any) -> Array:
     from scipy import sparse
 
     if X.ndim != 2 or (isinstance(X, Tensor) and X.dense_dim()):
@@ -52,7 +52,8 @@ def _as_csr(X: Any) -> Array:
         X = sparse.csr_array((values.numpy(force=True), *places), tuple(X.shape))
     if X.dtype.kind not in "fiub":
         raise ValueError(f"X must hold real numbers, not {X.dtype}")
-    X = sparse.csr_array(X if X.dtype in (np.float32, np.float64) else X.astype(np.float64))
+    X = X if X.dtype in (np.float32, np.float64) else X.astype(np.float64)
+    X = sparse.csc_array(X) if X.format == "csc" else sparse.csr_array(X)
     try:
         X.check_format()  # compiled code trusts the indices
     except ValueError as error:
@@ -208,6 +209,7 @@ def check_finite(array: Array, name: str, start: int = 0, names: Names | None = 
 
 def _first_non_finite(array: Array) -> tuple[Any, Any] | None:
     if is_sparse(array):
+        array = array.tocsr()
         if not (found := _first_non_finite(array.data)):
             return None
         (entry,), value = found

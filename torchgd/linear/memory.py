@@ -4,6 +4,8 @@ import functools
 import os
 import sys
 
+USE_DESCENT = "a gradient solver, such as solver='sgd', needs only a block of rows at a time"
+
 
 @functools.cache
 def installed() -> float:

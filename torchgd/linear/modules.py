@@ -24,7 +24,9 @@ from torchgd.linear.inputs import (
 )
 from torchgd.linear.ranks import ranks_of
 from torchgd.linear.report import ConvergenceWarning, Fit, Report
+from torchgd.linear.solution import Statistics
 from torchgd.linear.source import Source
+from torchgd.linear.table import Table, make_table
 
 Penalty = float | Literal["cv"]
 Auto = Literal["auto"]
@@ -63,6 +65,7 @@ class LinearRegression(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
     report: Report | None = None
+    _statistics: Statistics | None = None
 
     # Buffers, which are None and not saved unless a fit needs them.
     column_target: Tensor | None  # present if a single target was given as `(n, 1)`
@@ -250,7 +253,14 @@ class LinearRegression(nn.Module):
             }
             settings |= {"standardize": standardize, "cv": cv, "tol": tol, "seed": seed, **options}
             data = open_source(
-                X, y, sample_weight, progress, device=device, ranks=ranks, settings=settings
+                X,
+                y,
+                sample_weight,
+                progress,
+                device=device,
+                ranks=ranks,
+                settings=settings,
+                keep_csc=solver not in RULES,
             )
             if misfit := self._misfit((data.targets, data.features)):
                 raise ValueError(misfit)
@@ -286,7 +296,7 @@ class LinearRegression(nn.Module):
             if param is not None:
                 param.grad, param.data = None, values
         self._buffers.update(extras)
-        self.report = fit.report
+        self.report, self._statistics = fit.report, fit.statistics
 
     def predict(self, X: Any) -> Any:
         """Predictions without gradients, shaped as the fitted `y` was: `(n,)` or `(n, targets)`.
@@ -325,6 +335,22 @@ class LinearRegression(nn.Module):
             biases = np.zeros(data.targets) if self.bias is None else to_host(self.bias.detach())
             scores = prediction.r_squared(data, to_host(self.weight.detach()), biases)
         return data.result(scores) if per_target else float(scores.mean())
+
+    def summary(self) -> Table:
+        """A table of the weights by name, to print.
+
+        After an unpenalised, exact fit it has standard errors, t values and p values.
+        """
+        self._check_columns(self.weight.shape)
+        weights = to_host(self.weight.detach())
+        biases = None if self.bias is None else to_host(self.bias.detach())
+        statistics = self._statistics
+        if statistics and not statistics.describes(
+            weights, biases, torch.finfo(self.weight.dtype).eps
+        ):
+            statistics = None  # the weights have changed since
+        names = self.feature_names, self.target_names
+        return make_table(repr(self), weights, biases, *names, statistics)
 
     def _misfit(self, shape: tuple[int, ...]) -> str | None:
         """Why a weight of this shape breaks the sizes that the model was given, if it does."""
@@ -374,7 +400,7 @@ class LinearRegression(nn.Module):
                 self._buffers[name] = (
                     None if value is None else torch.empty_like(value, device=self.weight.device)
                 )
-            self.report = None
+            self.report = self._statistics = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

@@ -1,7 +1,8 @@
 """Solutions along a falling sequence of penalties, and the sequences that are used by default."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,55 +11,74 @@ from torchgd.linear.forms import Form
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
 from torchgd.linear.progress import track
+from torchgd.linear.sparse_form import SparseForm
 
 A_DECADE = {"l1": 33, "l2": 4}  # values
 _RESOLVED = 1e-6  # of the largest eigenvalue: the least, with its penalty, that is accurate
 _WORTH_A_SPECTRUM = 4  # distinct penalties
 
 
-class Walk(NamedTuple):
-    weights: Floats  # (values, d)
-    gap: float  # the worst
-    sweeps: int
-
-
 def walk(
     form: Form, w: Floats, l1: Any, l2: Any, tol: float, progress: bool | None = False
-) -> Walk:
-    """One target's solutions as `l1` or `l2` runs through an array, each starting from the last.
+) -> Iterator[float]:
+    """Take one target's `w` through the solutions as `l1` or `l2` runs through an array.
 
-    `w` is the first start, and is left as the last solution.
+    Yields the duality gap at each.
     """
     pairs: list[tuple[float, float]] = np.stack(np.broadcast_arrays(l1, l2), axis=1).tolist()
-    weights = np.empty((len(pairs), len(w)))
-    worst, sweeps = 0.0, 0
-    for i in track(range(len(pairs)), "path", progress):
-        outcome = lasso.minimise(form, w, *pairs[i], tol)
-        weights[i] = w
-        worst, sweeps = max(worst, outcome.gap), sweeps + outcome.sweeps
-    return Walk(weights, worst, sweeps)
+    for pair in track(pairs, "path", progress):
+        yield lasso.minimise(form, w, *pair, tol).gap
 
 
-def ridge_fits(problem: Problem, l2: Floats) -> tuple[Floats, Floats]:
-    """The user's weights and biases for each penalty in `l2`, which is `(values, targets)`.
+def ridge_fits(problem: Problem, l2: Floats) -> tuple[Floats, Floats, str | None]:
+    """The user's weights and biases for each penalty in `l2`, `(values, targets)`, and any warning.
 
     Many penalties share one eigendecomposition. Any that it cannot serve gets the closed form.
     """
     form = problem.form
     weights, closed = np.zeros((*l2.shape, problem.data.features)), np.ones(l2.shape, bool)
-    if len(np.unique(l2)) >= _WORTH_A_SPECTRUM:
+    if len(np.unique(l2)) >= _WORTH_A_SPECTRUM and not isinstance(form, SparseForm):
         eigenvalues, basis = form.spectrum(problem.data.device)
         closed = (l2 + eigenvalues.min() <= _RESOLVED * eigenvalues.max()) | (l2 == 0)
         shifted = eigenvalues + np.where(closed, np.inf, l2)[..., None]
         weights = np.tensordot(form.cross @ basis / shifted, basis.T, 1)
-    weights, biases = problem.model(weights)
+    (weights, biases), warning = problem.model(weights), None
     for i in np.flatnonzero(closed.any(axis=1)):
         for value in set(l2[i, closed[i]].tolist()):
             targets = np.flatnonzero(l2[i] == value)
-            weights[i, targets], biases[i, targets], *_ = closed_form.solve(
-                problem, value, targets=targets
-            )
-    return weights, biases
+            solution = closed_form.solve(problem, value, targets=targets)
+            weights[i, targets], biases[i, targets] = solution.weights, solution.biases
+            warning = warning or solution.warning
+    return weights, biases, warning
+
+
+def lasso_fits(
+    problem: Problem, penalty: str, values: Floats, other: float, tol: float
+) -> tuple[Floats, Floats, str | None]:
+    """Likewise where there is an L1 penalty, for `values` of one penalty in any order."""
+    data, gap = problem.data, 0.0
+    closed = (values == 0) & (penalty == "l1")
+    order = np.argsort(-values, kind="stable")[: len(values) - closed.sum()]
+    pair: tuple[Any, Any] = (values[order], other) if penalty == "l1" else (other, values[order])
+    weights = np.zeros((len(values), data.targets, data.features))
+    for t in range(data.targets):
+        w = np.zeros(data.features)
+        steps = walk(problem.form.target(t), w, *pair, tol, data.progress)
+        for i, reached in zip(order, steps, strict=True):
+            weights[i, t], gap = w, max(gap, reached)
+    (weights, biases), warning = problem.model(weights), lasso.shortfall(gap, tol)
+    if closed.any():
+        solution = closed_form.solve(problem, other)
+        weights[closed], biases[closed] = solution.weights, solution.biases
+        warning = warning or solution.warning
+    return weights, biases, warning
+
+
+def shared_values(problem: Problem, penalty: str) -> Floats:
+    """One sequence that spans every target's `default_values`."""
+    grids = default_values(problem, penalty)
+    decades = np.log10(grids[0].max() / grids[-1].min())
+    return falling(grids[0].max(), round(decades * A_DECADE[penalty]) + 1, penalty)[:, 0]
 
 
 def default_values(problem: Problem, penalty: str) -> Floats:

@@ -8,26 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchgd.kernels.loading import load
+from torchgd.linear import memory
 from torchgd.linear.data import Data, Index, as_native
 from torchgd.linear.factors import Factor, factor_rows, stack
 from torchgd.linear.forms import Form, GramForm, RowForm
-from torchgd.linear.inputs import Floats, to_host
+from torchgd.linear.inputs import Array, Floats, to_host
+from torchgd.linear.rank import ROUNDINGS, arithmetic_noise
 from torchgd.linear.reduction import Keep, summarize_source
 from torchgd.linear.source import Source
+from torchgd.linear.sparse_form import Columns, SparseForm
 from torchgd.linear.summary import Summary, check_range
 
 _ALWAYS_TALL = 256  # columns at which a d × d matrix is small, whatever the rows
+_TALL_IF_SPARSE = 2048, 512  # likewise, whatever the non-zeros: without an L1 penalty, and with
+_MOST_NOISE = 0.1  # so that no column that varies is null by itself
 _SHORT_STREAM = 2**20  # values: such a stream is held, and fitted as rows in memory are
 
 
 class Rows(NamedTuple):
-    """Wide data's counterpart of a `Summary`: a centred float64 copy, weighted to give means."""
+    """Wide data's counterpart of a `Summary`: a float64 copy, weighted to give means."""
 
     weight: float
     origin: Floats
     offset: Floats
-    roots: Floats  # (n,): of each row's share of the weight
-    form: RowForm
+    form: RowForm | SparseForm
     rows: int
     repeats: bool
 
@@ -42,42 +46,68 @@ class Rows(NamedTuple):
 
 def copy_rows(data: Data) -> Rows:
     weights = data.used_weights()
-    weights = np.ones(data.rows) if weights is None else weights
-    roots = np.sqrt(weights / weights.sum())
-    anchor = int(roots.argmax())  # a row as the origin makes a constant column exactly zero
-    origins = [to_host(array)[0].copy() for array in data.arrays(slice(anchor, anchor + 1))[:2]]
-    (X, x_offset, diagonal), (Y, y_offset, totals) = (
-        load("columns").centre(as_native(array), data.index, origin, roots)
-        for array, origin in zip((data.X, data.Y), origins, strict=True)
+    roots = (
+        np.full(data.rows, data.rows**-0.5) if weights is None else np.sqrt(weights / data.weight)
     )
-    form = RowForm(X.T, Y, Y @ X.T, totals, diagonal)
-    offset = np.concatenate((x_offset, y_offset))
-    rows = Rows(data.weight, np.concatenate(origins), offset, roots, form, data.rows, data.repeats)
+    Y, y_origin, y_offset, totals = _centred_columns(data.Y, data.index, roots)
+    form: RowForm | SparseForm
+    if data.sparse:
+        given = Columns.of(data.arrays()[0])
+        values, moments = np.empty(len(given.values)), np.empty((3, data.features))
+        load("sparse_columns").weigh(*given, roots, values, moments)
+        x_origin, x_offset, diagonal = moments
+        form = SparseForm.of(given._replace(values=values), roots, x_offset, x_offset, Y, diagonal)
+    else:
+        memory.require(
+            2 * data.rows * data.features,
+            f"an exact fit of {data.rows:,} rows with {data.features:,} columns",
+            memory.USE_DESCENT,
+        )
+        X, x_origin, x_offset, diagonal = _centred_columns(data.X, data.index, roots)
+        form = RowForm(X.T, roots, Y, Y @ X.T, totals, diagonal)
+    origin, offset = np.concatenate((x_origin, y_origin)), np.concatenate((x_offset, y_offset))
+    rows = Rows(data.weight, origin, offset, form, data.rows, data.repeats)
     check_range(data, rows.squares, offset, form.cross.T)
     return rows
 
 
-def _is_wide(rows: int, features: int, sparse_solution: bool) -> bool:
-    """Whether to keep the rows. A lasso needs few columns' products, so it keeps them sooner."""
+def _centred_columns(array: Array, index: Index | None, roots: Floats) -> tuple[Floats, ...]:
+    """The columns as rows of a copy, and each one's origin, offset and variance."""
+    anchor = int(roots.argmax())  # a row as the origin makes a constant column exactly zero
+    origin = to_host(array[anchor if index is None else index[anchor]]).copy()
+    columns, offset, variances = load("columns").centre(as_native(array), index, origin, roots)
+    return columns, origin, offset, variances
+
+
+def _has_few_rows(rows: int, features: int, sparse_solution: bool) -> bool:
+    """A lasso needs few columns' products, so it keeps the rows sooner."""
     return features > max(_ALWAYS_TALL, rows // 4 if sparse_solution else rows)
 
 
-def settle(source: Source, sparse_solution: bool) -> tuple[Source, bool]:
+def settle(source: Source, bias: bool, sparse_solution: bool) -> tuple[Source, bool]:
     """The source for an exact solver to read, and whether it is wide `Data`, whose rows are kept.
 
     Ranks never exchange rows, so theirs always count as tall.
     """
     if source.ranks.size > 1:
         return source, False
+    d = source.features
 
-    def is_wide(rows: int) -> bool:
-        return _is_wide(rows, source.features, sparse_solution)
+    def is_wide(rows: int, values: int) -> bool:
+        few_values = d > _TALL_IF_SPARSE[sparse_solution] and d * d > 2 * values
+        return few_values or _has_few_rows(rows - bias, d, sparse_solution)
 
     data = source.local
     if data is None:
-        data = source.hold(lambda rows, values: values > _SHORT_STREAM and not is_wide(rows))
-        return (source, False) if data is None else (data, is_wide(data.rows))
-    return (data, True) if is_wide(data.rows) else (source, False)
+        data = source.hold(
+            lambda rows, values: values > _SHORT_STREAM and not is_wide(rows, values)
+        )
+        if data is None:
+            return source, False
+        source = data
+    if is_wide(data.rows, data.stored_values):
+        return data, True
+    return data.by_rows() if source is data else source, False
 
 
 def reduce_rows(source: Source, wide: bool, keep: Keep = Keep.PRODUCTS) -> Summary | Rows:
@@ -110,7 +140,7 @@ class Problem:
 
     @property
     def has_few_rows(self) -> bool:
-        return _is_wide(self.reduced.rows, self.data.features, sparse_solution=True)
+        return _has_few_rows(self.reduced.rows, self.data.features, sparse_solution=True)
 
     def on(self, reduced: Summary | Rows) -> Problem:
         """The same objective on other rows."""
@@ -143,36 +173,31 @@ class Problem:
         """The columns that can matter: those that vary or, without a bias, are not zero."""
         return (self._varies() if self.bias else self.form.diagonal).nonzero()[0]
 
+    def noise_levels(self, penalised: bool, cutoff: float | None = None) -> Floats:
+        """For each live column at unit length, the size of a change that may be mere rounding.
+
+        A column was rounded before it was centred, so one far from zero is known less precisely.
+        A `cutoff` replaces that allowance, and a penalty makes it needless.
+        """
+        live, reduced = self.live, self.reduced
+        arithmetic = arithmetic_noise(reduced.rows, len(live))
+        if penalised or cutoff is not None:
+            return np.full(len(live), max(arithmetic, cutoff or 0))
+        level = ROUNDINGS * self.data.rounding * max(len(live) / reduced.rows, 1) ** 0.5
+        noise = np.full(len(live), level)
+        if self.bias:
+            noise *= np.sqrt(1 + reduced.weight * self.mean[live] ** 2 / reduced.squares[live])
+        return np.minimum(np.maximum(noise, arithmetic), _MOST_NOISE)
+
     def form_of(self, rows: Summary | Rows) -> Form:
         """The error on any `rows` of a model whose bias is the best for this problem's own."""
-        d, units = self.data.features, self.units
-        distance: Any = None  # from the point that the model passes through to the rows' mean
+        form: Form = rows.form if isinstance(rows, Rows) else GramForm.of(rows)
         if not self.bias:
-            distance = rows.mean
+            form = form.moved(rows.mean)
         elif rows is not self.reduced:
-            distance = rows.origin - self.reduced.origin + (rows.offset - self.reduced.offset)
-
-        if isinstance(rows, Rows):
-            X, Y = rows.form.X, rows.form.Y
-            if distance is not None:
-                X, Y = (
-                    X + np.outer(distance[:d], rows.roots).T,
-                    Y + np.outer(distance[d:], rows.roots),
-                )
-            if self.standardized:
-                X = X / units
-            return rows.form if X is rows.form.X else RowForm.of(X, Y)
-
-        gram, cross = rows.products[:, :d] / rows.weight, rows.products[:, d:].T / rows.weight
-        totals = rows.squares[d:] / rows.weight
-        if distance is not None:
-            gram += np.outer(distance[:d], distance[:d])
-            cross += np.outer(distance[d:], distance[:d])
-            totals += distance[d:] ** 2
-        if self.standardized:
-            gram /= np.outer(units, units)
-            cross /= units
-        return GramForm(gram, np.ascontiguousarray(cross), totals, gram.diagonal().copy())
+            own = self.reduced
+            form = form.moved(rows.origin - own.origin + (rows.offset - own.offset))
+        return form.in_units(self.units) if self.standardized else form
 
     def model(self, weights: Floats, targets: Any = slice(None)) -> tuple[Floats, Floats]:
         """The user's weights, and the best biases for them."""

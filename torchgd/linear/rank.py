@@ -7,26 +7,14 @@ import numpy as np
 from torchgd.linear.data import Index
 from torchgd.linear.dense import EPS, solve_triangular
 from torchgd.linear.inputs import Floats
-from torchgd.linear.problem import Problem
 
-_ROUNDINGS = 4  # of the input's dtype: what a column that was computed from others may carry
-_MOST_NOISE = 0.1  # so that no column that varies is null by itself
+ROUNDINGS = 4  # of the input's dtype: what a column that was computed from others may carry
+MARGIN = 4  # on an estimate of the least singular value
 
 
-def noise_levels(problem: Problem, live: Index, penalised: bool, cutoff: float | None) -> Floats:
-    """For each live column at unit length, the size of a change that may be mere rounding.
-
-    A column was rounded before it was centred, so one far from zero is known less precisely.
-    A `cutoff` replaces that allowance, and a penalty makes it needless.
-    """
-    data, reduced = problem.data, problem.reduced
-    arithmetic = 16 * EPS * (len(live) + reduced.rows / 1000) ** 0.5
-    if penalised or cutoff is not None:
-        return np.full(len(live), max(arithmetic, cutoff or 0))
-    noise = np.full(len(live), _ROUNDINGS * data.rounding * max(len(live) / reduced.rows, 1) ** 0.5)
-    if problem.bias:
-        noise *= np.sqrt(1 + reduced.weight * problem.mean[live] ** 2 / reduced.squares[live])
-    return np.minimum(np.maximum(noise, arithmetic), _MOST_NOISE)
+def arithmetic_noise(rows: int, columns: int) -> float:
+    """What our own float64 arithmetic may add to a column at unit length."""
+    return 16 * EPS * (columns + rows / 1000) ** 0.5
 
 
 class Split(NamedTuple):
@@ -36,6 +24,13 @@ class Split(NamedTuple):
     dependent: Index
     combination: Floats
 
+    def null_vectors(self) -> Floats:
+        """A column for each dependent one."""
+        null = np.zeros((len(self.basis) + len(self.dependent), len(self.dependent)))
+        null[self.basis] = -self.combination
+        null[self.dependent, np.arange(len(self.dependent))] = 1
+        return null
+
 
 def split_columns(factor: Floats, noise: Floats, scale: Floats) -> Split | None:
     """How the columns of `factor` depend on each other, or None if they do not."""
@@ -44,20 +39,27 @@ def split_columns(factor: Floats, noise: Floats, scale: Floats) -> Split | None:
     rank = int((values > 1).sum())
     if rank == len(noise):
         return None
-    dependent = _pivots(vectors[rank:], scale)
+    dependent = choose_dependent(vectors[rank:], scale)
     basis = np.setdiff1d(np.arange(len(noise)), dependent)
     q, r = np.linalg.qr(factor[:, basis])
     combination = solve_triangular(r, q.T @ factor[:, dependent], upper=True)
+    return without_rounding(Split(basis, dependent, combination), r, noise)
 
-    # Back in the user's units, rounding-level entries on a tiny column would swamp the real ones.
+
+def without_rounding(split: Split, r: Floats, noise: Floats) -> Split:
+    """Back in the user's units, rounding-level entries on a tiny column would swamp the real ones.
+
+    `r` is the factor of the basis.
+    """
+    basis, dependent, combination = split
     doubt = noise[dependent] + noise[basis] @ np.abs(combination)
-    sensitivity = np.linalg.norm(solve_triangular(r, np.eye(rank), upper=True), axis=1)
+    sensitivity = np.linalg.norm(solve_triangular(r, np.eye(len(r)), upper=True), axis=1)
     cleaned = np.where(np.abs(combination) > np.outer(sensitivity, doubt), combination, 0)
     harmless = np.linalg.norm(r @ (cleaned - combination), axis=0) <= doubt
     return Split(basis, dependent, np.where(harmless, cleaned, combination))
 
 
-def _pivots(null_vectors: Floats, scale: Floats) -> Index:
+def choose_dependent(null_vectors: Floats, scale: Floats) -> Index:
     """One column for each null vector, as a pivoted QR picks them: the rest are independent.
 
     Of the good pivots it takes the least in `scale`, which keeps the null space well conditioned

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchgd.kernels.loading import load
-from torchgd.linear.data import CPU, Data, Index
+from torchgd.linear.data import CPU, Index
 from torchgd.linear.dense import EPS
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
+from torchgd.linear.residuals import residual_products
 from torchgd.linear.source import Source
 
 _FEW_TARGETS = 8
@@ -40,7 +40,7 @@ def refine(
         if problem.bias
         else np.zeros((2, d))
     )
-    doubled = small or (data.device == CPU and len(targets) <= _FEW_TARGETS)
+    doubled = small or (data.device == CPU and len(targets) <= _FEW_TARGETS and not data.sparse)
     lengths = np.sqrt(problem.form.diagonal) * units
 
     # Each target's weights and bias, as values and corrections: their sum would round.
@@ -79,18 +79,7 @@ def _residual_sums(
         chunks = (chunk for part in parts for chunk in part.native_chunks())
         return load("residuals").products(chunks, model, origin)
     sums = np.zeros((len(targets), len(origin) + 2))
-    for part in parts:
-        sums += _plain_products(part, model[:, 0, :-1], model[:, 0, -1], origin)
+    weights, biases = model[:, 0, :-1], model[:, 0, -1]
+    for part in parts:  # plain float64 brings a Gram solve to the accuracy of a QR
+        sums += residual_products(part, weights, origin, biases + weights @ origin)
     return sums
-
-
-def _plain_products(data: Data, coefficients: Floats, biases: Floats, origin: Floats) -> Floats:
-    """The sums in plain float64, which brings a Gram solve to QR's accuracy."""
-    shift = np.concatenate((origin, biases + coefficients @ origin))
-    model = torch.tensor(coefficients, device=data.device)
-    sums: Any = 0
-    for left, right in data.blocks(shift, "refining"):
-        residuals = right - left[:, :-1] @ model.T
-        sums += torch.cat((residuals.T @ left, residuals.square().sum(0)[:, None]), dim=1)
-    result: Floats = sums.cpu().numpy()
-    return result

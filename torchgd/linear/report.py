@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchgd.linear.inputs import Floats
+from torchgd.linear.solution import Statistics
 
 
 class Curve(NamedTuple):
@@ -36,6 +37,7 @@ class Fit(NamedTuple):
     biases: Floats
     report: Report
     warning: str | None = None  # why it has not converged
+    statistics: Statistics | None = None  # of an unpenalised, exact fit
 
 
 class ConvergenceWarning(UserWarning):

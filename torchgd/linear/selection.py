@@ -1,6 +1,7 @@
 """Chooses each target's penalties by cross-validation."""
 
-from typing import Any, NamedTuple
+import itertools
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -8,13 +9,16 @@ from torchgd.linear import dense
 from torchgd.linear.folds import Folds
 from torchgd.linear.forms import Form
 from torchgd.linear.inputs import Floats
+from torchgd.linear.iterative import ridge_walk
 from torchgd.linear.paths import A_DECADE, default_values, falling, walk
 from torchgd.linear.problem import Problem
 from torchgd.linear.progress import track
+from torchgd.linear.sparse_form import SparseForm
 
 _MOST_EXTENSIONS = 12  # decades
 _SETTLED = 1e-4  # a smaller relative fall of the error over a decade is no change
 _RESOLVED = 1e-12  # of the target's variance: a smaller error is rounding
+_WEIGHTS_HELD = 2**20
 
 
 class Choice(NamedTuple):
@@ -59,9 +63,9 @@ def _search(problem: Problem, folds: Folds, l1: Any, l2: Any, tol: float) -> Cho
                 continue
             for t, start in enumerate(starts[fold]):
                 pair: tuple[Any, Any] = (new[:, t], l2) if penalty == "l1" else (l1, new[:, t])
-                path = walk(train.target(t), start, *pair, tol)
-                sums[:, t] += weight * test.target(t).errors(path.weights)
-                gap = max(gap, path.gap)
+                found, worst = _lasso_errors(train.target(t), test.target(t), start, *pair, tol)
+                sums[:, t] += weight * found
+                gap = max(gap, worst)
         errors = np.concatenate((errors, np.maximum(sums / total, 0)))
 
         fall = errors[max(len(errors) - 1 - decade, 0)] - errors[-1]
@@ -77,8 +81,27 @@ def _search(problem: Problem, folds: Folds, l1: Any, l2: Any, tol: float) -> Cho
     return Choice(l1, l2, values, errors, gap)
 
 
+def _lasso_errors(
+    train: Form, test: Form, w: Floats, l1: Any, l2: Any, tol: float
+) -> tuple[Floats, float]:
+    """One target's test errors along a path from `w`, and the worst duality gap."""
+    steps = ((gap, w.copy()) for gap in walk(train, w, l1, l2, tol))
+    errors, worst = [], 0.0
+    while some := list(itertools.islice(steps, _WEIGHTS_HELD // len(w) + 1)):
+        gaps, weights = zip(*some, strict=True)
+        errors.append(test.errors(np.array(weights)))
+        worst = max(worst, *gaps)
+    return np.concatenate(errors), worst
+
+
 def _ridge_errors(train: Form, test: Form, values: Floats, problem: Problem) -> Floats:
     """Test errors for all targets and values. In the training eigenbasis, a fit is a division."""
+    if isinstance(train, SparseForm) or isinstance(test, SparseForm):
+        walks = (
+            (test.target(t), ridge_walk(cast(SparseForm, train).target(t), values))
+            for t in range(len(test.cross))
+        )
+        return np.array([[one.errors(w[None])[0] for w in steps] for one, steps in walks]).T
     device = problem.data.device
     eigenvalues, basis = train.spectrum(device)
     rotated = test.rotated(basis, device)

@@ -43,6 +43,11 @@ class Source:
         raise NotImplementedError
 
     @property
+    def sparse(self) -> bool:
+        """Whether X is sparse; for a stream or a group, whether its first rows are."""
+        raise NotImplementedError
+
+    @property
     def device(self) -> torch.device:
         """Where the rows are read."""
         raise NotImplementedError

@@ -70,7 +70,7 @@ class Stream:
             memory.require(
                 _HELD_COPIES * values,
                 f"holding the first {rows:,} rows of a stream with {block.features:,} columns",
-                "a gradient solver, such as solver='sgd', reads it a block at a time",
+                memory.USE_DESCENT,
             )
             held.append(_copy(block))
         return replace(_concatenate(held), rounding=self.rounding)

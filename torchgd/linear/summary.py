@@ -38,6 +38,9 @@ class Summary(NamedTuple):
     def mean(self) -> Floats:
         return self.origin + self.offset
 
+    def without_products(self) -> Summary:
+        return self._replace(products=np.empty((0, len(self.origin))))
+
 
 def summarize(data: Data) -> Summary:
     """The summary of `data`. A constant column's sums are exactly zero. Raises on NaN and inf."""
@@ -183,3 +186,8 @@ def merge(parts: Sequence[Summary]) -> Summary:
         weight, rows = weight + part.weight, rows + part.rows
     repeats = all(part.repeats for part in parts)
     return Summary(weight, parts[0].origin, offset, products, squares, rows, repeats)
+
+
+def accumulate(total: Summary | None, more: Summary | None) -> Summary | None:
+    """`merge` for two summaries, either of which may be of no rows."""
+    return merge([total, more]) if total and more else total or more

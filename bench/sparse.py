@@ -1,0 +1,97 @@
+"""Times fits of sparse data beside scikit-learn, skglm and celer.
+
+pip install ".[peers]"
+python bench/sparse.py [SUITE ...]
+"""
+
+import functools
+import sys
+import warnings
+
+import numpy as np
+import torch
+from peers import compare, compare_lasso, peak_bytes
+from scipy import sparse
+from sklearn import linear_model
+
+import torchgd
+from torchgd.bench.timing import describe
+
+CPU = torch.device("cpu")
+
+
+def make_data(rows, columns, non_zeros, layout="csc"):
+    """Positive entries at random places, of whose columns 1,000 at most matter."""
+    rng = np.random.default_rng(0)
+    density = non_zeros / rows / columns
+    X = sparse.random_array((rows, columns), density=density, format=layout, random_state=rng)
+    w = np.zeros(columns)
+    w[rng.permutation(columns)[:1000]] = rng.standard_normal(min(columns, 1000))
+    signal = X @ w
+    return X, signal + signal.std() / 3 * rng.standard_normal(rows) + 5
+
+
+def one_hot(rows, levels):
+    """Of variables whose levels' frequencies fall as 1, 1/2, 1/3, …"""
+    rng = np.random.default_rng(0)
+    shares = [1 / np.arange(1, count + 1) for count in levels]
+    codes = np.stack([rng.choice(len(p), rows, p=p / p.sum()) for p in shares], axis=1)
+    codes += np.cumsum([0, *levels[:-1]])
+    starts = np.arange(0, codes.size + 1, len(levels), np.int32)
+    X = sparse.csr_array((np.ones(codes.size), codes.ravel().astype(np.int32), starts))
+    return X, X @ rng.standard_normal(X.shape[1]) + rng.standard_normal(rows)
+
+
+def lasso(layout="csc"):
+    X, y = make_data(20_000, 500_000, 2_000_000, layout)
+    for share in (0.3, 0.1, 0.02):
+        l1 = share * np.abs((y - y.mean()) @ X).max() / len(y)
+        title = f"lasso, {X.shape}, 2M non-zeros as {layout}, l1 = {share} of the largest useful"
+        compare_lasso(title, X, y, l1, lambda array: array, rounds=3)
+        model = torchgd.Lasso(l1=l1)
+        memory = peak_bytes(functools.partial(model.fit, X, y), CPU)
+        print(f"  {model.weight.count_nonzero():,} nonzero weights; {memory / 1e6:.0f} MB more")
+
+
+def lasso_by_rows():
+    lasso("csr")
+
+
+def least_squares():
+    cases = {
+        "one-hot, 5 variables": one_hot(1_000_000, (3, 7, 50, 140, 300)),
+        "one-hot, 3 variables": one_hot(1_000_000, (7, 1000, 20_000)),
+        "random": make_data(200_000, 1000, 4_000_000, "csr"),
+        "random, many columns": make_data(200_000, 20_000, 2_000_000, "csr"),
+        "random, wide": make_data(20_000, 500_000, 2_000_000, "csr"),
+    }
+    for name, (X, y) in cases.items():
+        for alpha in (0, 1):
+            compare_least_squares(f"{name}, {X.shape}, l2 = {alpha}/n", X, y, alpha)
+
+
+def compare_least_squares(title, X, y, alpha):
+    """scikit-learn runs at its default tolerance, and at one that comes close to the solution."""
+    fit = functools.partial(torchgd.Ridge(l2=alpha / len(y)).fit, X, y)
+    w = fit().weight.detach().numpy()[0].copy()
+    make = functools.partial(linear_model.Ridge, alpha) if alpha else linear_model.LinearRegression
+    peers = {
+        f"sklearn (tol {peer.tol:.0e})": functools.partial(peer.fit, X, y)
+        for peer in (make(), make(tol=1e-12))
+    }
+
+    def note(name, model):
+        if name == "torchgd":
+            return f"{model.report.iterations} iterations"
+        return f"weights differ by {np.abs(model.coef_ - w).max() / np.abs(w).max():.0e}"
+
+    compare(title, fit, peers, note, rounds=1)
+
+
+SUITES = {suite.__name__: suite for suite in (lasso, lasso_by_rows, least_squares)}
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="sklearn|skglm|celer")
+    print(describe(CPU))
+    for name in sys.argv[1:] or SUITES:
+        SUITES[name]()

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(params=["QR", "products"])
+def either_route(request, monkeypatch):
+    """Dependent columns in small data also take the route that large data does."""
+    if request.param == "products":
+        monkeypatch.setattr("torchgd.linear.dependence._CHEAP_QR", 0)
