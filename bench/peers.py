@@ -14,6 +14,7 @@ import importlib
 import importlib.util
 import itertools
 import re
+import time
 import warnings
 from pathlib import Path
 
@@ -149,6 +150,114 @@ def small(place):
         compare(f"diabetes, (442, 10), {name}", lambda: ours().fit(A, b), peers, rounds=100)
 
 
+def against_fastest(title, ours, peers):
+    """One line, beside the fastest of the peers."""
+    start = time.perf_counter()
+    results = race({"torchgd": ours, **peers}, 1)
+    rounds = int(np.clip(0.6 / (time.perf_counter() - start), 3, 200))
+    pause = 0.15 if rounds < 30 else 0
+    results = race({"torchgd": ours, **peers}, min(rounds, 3) if pause else rounds, pause)
+    seconds = results.pop("torchgd")[0]
+    name, (best, _) = min(results.items(), key=lambda item: item[1][0])
+    print(f"  {title:52}{seconds * 1e3:10,.2f} ms {best / seconds:7.2f}×  {name}", flush=True)
+
+
+def untuned_inputs():
+    """Names, and functions that make X and y."""
+
+    def made(rows, columns, targets=None, change=lambda X: X):
+        X, y = make_data(rows, columns, targets=targets)
+        X = change(X)
+        return X, y.astype(np.float32) if np.asarray(X[:1]).dtype == np.float32 else y
+
+    single, fortran = (lambda X: X.astype(np.float32)), np.asfortranarray
+    return {
+        "100 × 3": lambda: made(100, 3),
+        "442 × 10": lambda: made(442, 10),
+        "5,000 × 37": lambda: made(5000, 37),
+        "1,000,000 × 1": lambda: made(10**6, 1),
+        "300,000 × 37, float32": lambda: made(300_000, 37, change=single),
+        "300,000 × 37, Fortran": lambda: made(300_000, 37, change=fortran),
+        "300,000 × 37, integers": lambda: made(300_000, 37, change=lambda X: (9 * X).astype(int)),
+        "30,000 × 333, Fortran": lambda: made(30_000, 333, change=fortran),
+        "30,000 × 333, float32": lambda: made(30_000, 333, change=single),
+        "20,000 × 101, 200 targets": lambda: made(20_000, 101, 200),
+        "300 × 7,001": lambda: made(300, 7001),
+    }
+
+
+def linear_fits(X, y):
+    return {
+        "sklearn LinearRegression": lambda: linear_model.LinearRegression().fit(X, y),
+        "sklearn Ridge": lambda: linear_model.Ridge().fit(X, y),
+    }
+
+
+def untuned_fits(place):
+    print("\nuntuned inputs: fit, and lstsq without a bias")
+    for name, make in untuned_inputs().items():
+        X, y = make()
+        A, b = place(X), place(y)
+        against_fastest(
+            f"fit, {name}", lambda: torchgd.LinearRegression().fit(A, b), linear_fits(X, y)
+        )
+        peers = {"numpy.linalg.lstsq": lambda: np.linalg.lstsq(X, y)}
+        if A.is_floating_point():
+            peers["torch gels"] = lambda: torch.linalg.lstsq(A, b.view(len(b), -1), driver="gels")
+        against_fastest(f"lstsq, {name}", lambda: torchgd.lstsq(A, b), peers)
+
+
+def untuned_predictions(place):
+    print("\nuntuned inputs: predict and score")
+    for name, make in untuned_inputs().items():
+        X, y = make()
+        A, b = (X, y) if place(y).is_cpu else (place(X), place(y))
+        ours, theirs = torchgd.Ridge(l2=1 / len(X)).fit(A, b), linear_model.Ridge().fit(X, y)
+        for call, args, host_args in (("predict", [A], [X]), ("score", [A, b], [X, y])):
+            peers = {"sklearn": functools.partial(getattr(theirs, call), *host_args)}
+            against_fastest(f"{call}, {name}", functools.partial(getattr(ours, call), *args), peers)
+
+
+def untuned_paths(place):
+    print("\nuntuned inputs: a lasso path over 100 penalties")
+    for name, make in untuned_inputs().items():
+        X, y = make()
+        if y.ndim == 1:
+            X, y = X - X.mean(0).astype(X.dtype), y - y.mean()
+            A, b = place(X), place(y)
+            values = np.abs(y @ X).max() / len(X) * np.geomspace(1, 0.01, 100)
+            peers = {"sklearn lasso_path": lambda: linear_model.lasso_path(X, y, alphas=values)}
+            ours = functools.partial(torchgd.regularization_path, A, b, values=values, bias=False)
+            against_fastest(f"path, {name}", ours, peers)
+
+
+def untuned_shapes(place):
+    print("\nawkward problems")
+    X, y = make_data(1500, 1500)
+    fits = {"square, 1,500 × 1,500": (X, y, {}, linear_fits(X, y))}
+    X, y = make_data(5000, 700)
+    X[:, 650:] = X[:, :50]
+    fits["5,000 × 700, 50 duplicates"] = X, y, {}, linear_fits(X, y)
+    X, y = make_data(200_000, 40)
+    X[:, :10] = np.eye(10)[X[:, :10].argmax(1)]
+    fits["200,000 × 40, one-hot"] = X, y, {}, linear_fits(X, y)
+    for shape in ((442, 10), (100_000, 50), (300, 7001), (1000, 10_000)):
+        X, y = make_data(*shape)
+        peers = {
+            "sklearn RidgeCV, 3 penalties": functools.partial(linear_model.RidgeCV().fit, X, y)
+        }
+        fits[f"l2='cv', {shape[0]:,} × {shape[1]:,}"] = X, y, {"l2": "cv"}, peers
+    for shape in ((5000, 1200), (20_000, 2000)):
+        X, y = make_data(*shape, correlation=0.6)
+        l1 = 0.3 * np.abs((y - y.mean()) @ X).max() / len(X)
+        makers = {"sklearn": linear_model.Lasso} | {peer.__name__: peer.Lasso for peer in PEERS}
+        peers = {n: functools.partial(make(l1, tol=1e-4).fit, X, y) for n, make in makers.items()}
+        fits[f"lasso with few weights, {shape[0]:,} × {shape[1]:,}"] = X, y, {"l1": l1}, peers
+    for name, (X, y, penalties, peers) in fits.items():
+        model = torchgd.LinearRegression(**penalties)
+        against_fastest(name, functools.partial(model.fit, place(X), place(y)), peers)
+
+
 def peak_bytes(call, device):
     """How far a call raises the memory in use: the GPU's, or on Linux the process's."""
     if device.type == "cuda":
@@ -182,8 +291,10 @@ def scaling(place):
         del X, call
 
 
+UNTUNED = untuned_fits, untuned_predictions, untuned_paths, untuned_shapes
 SUITES = {
-    suite.__name__: suite for suite in (least_squares, lasso, lasso_cv, ridge_cv, small, scaling)
+    suite.__name__: suite
+    for suite in (least_squares, lasso, lasso_cv, ridge_cv, small, *UNTUNED, scaling)
 }
 
 

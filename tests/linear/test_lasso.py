@@ -4,6 +4,7 @@ from oracles import assert_near, correlated, fitted, host, numpy_fit
 from sklearn import linear_model
 
 import torchgd
+from torchgd.linear import summary
 
 pytestmark = pytest.mark.filterwarnings("error::torchgd.ConvergenceWarning")
 
@@ -127,3 +128,36 @@ def test_the_default_path_runs_from_empty_to_free_on_unscaled_columns(penalty, r
     free = numpy_fit(base, y)[0] / [1e5, 1, 1e-4]
     assert (np.abs(weights[0] / free) <= (0 if penalty == "l1" else 0.02)).all()
     np.testing.assert_allclose(weights[-1], free, rtol=3e-3)
+
+
+@pytest.mark.parametrize("l1", [50.0, 0.2, 1e-3], ids=["empty", "few", "many"])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("standardize", [True, False])
+def test_few_weights_among_many_columns(l1, bias, standardize, rng, place, monkeypatch):
+    monkeypatch.setattr("torchgd.linear.screening._LEAST_COLUMNS", 0)
+    X, Y = correlated(rng, 600, 120, targets=(2,))
+    X[:, 7], s = 0.1, rng.integers(0, 5, 600)
+    widths, raw_sums = [], summary._raw_sums
+    monkeypatch.setattr(
+        summary,
+        "_raw_sums",
+        lambda data, shift: widths.append(data.features) or raw_sums(data, shift),
+    )
+    model = torchgd.Lasso(l1=l1, l2=0.01, bias=bias)
+    model.fit(place(X), place(Y), sample_weight=s, standardize=standardize)
+    assert (120 in widths) == (l1 == 1e-3)
+    units = (
+        np.sqrt(np.average((X - np.average(X, 0, s)) ** 2, 0, s)) if standardize else np.ones(120)
+    )
+    units[7] = 1
+    peer = linear_model.ElasticNet(
+        l1 + 0.01,
+        l1_ratio=l1 / (l1 + 0.01),
+        fit_intercept=bias,
+        tol=1e-13,
+        precompute=True,
+        max_iter=10**5,
+    ).fit(X / units, Y, s)
+    assert_near(
+        np.c_[fitted(model)], np.c_[peer.coef_ / units, peer.intercept_ + np.zeros(2)], 1e-8
+    )

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 
 from torchgd.kernels.native import compile_cached, helper
+from torchgd.kernels.vectors import dot, subtract
 
 _EPS = np.finfo(np.float64).eps
 SWEEPS_A_CHECK = 3
@@ -51,20 +52,6 @@ relative_gap = compile_cached(
 )
 
 
-@helper(fastmath={"reassoc", "contract"})
-def dot(a: Any, b: Any) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
-
-
-@helper(fastmath={"contract"})
-def _subtract(vector: Any, factor: float, row: Any) -> None:
-    for i in range(len(vector)):
-        vector[i] -= factor * row[i]
-
-
 @helper
 def damping_after(sweeps: int) -> float:
     return 1.0 if sweeps < _PLAIN_SWEEPS else 1 / _OVERSHOOT
@@ -101,7 +88,7 @@ def _descend(
         running[i] = start[i]
     for j in range(len(w)):
         if w[j]:
-            _subtract(running, w[j], matrix[j])
+            subtract(running, w[j], matrix[j])
     sweeps = 0
     while True:
         if by_rows:
@@ -120,7 +107,7 @@ def _descend(
                 slope = dot(matrix[j], running) if by_rows else running[j]
                 new = best_weight(w[j], slope, damping * diagonal[j], l1, l2)
                 if new != w[j]:
-                    _subtract(running, new - w[j], matrix[j])
+                    subtract(running, new - w[j], matrix[j])
                     w[j] = new
         sweeps += SWEEPS_A_CHECK
 

@@ -11,10 +11,10 @@ from torchgd.kernels.coordinates import (
     SWEEPS_A_CHECK,
     best_weight,
     damping_after,
-    dot,
     relative_gap,
 )
 from torchgd.kernels.native import compile_cached, helper
+from torchgd.kernels.vectors import dot
 
 _VECTOR = "f8[::1]"
 _STARTS, _ROWS, _VALUES = (f"Array({kind}, 1, 'C', readonly=True)" for kind in ("u8", "u4", "f8"))

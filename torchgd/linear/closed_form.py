@@ -19,6 +19,7 @@ from torchgd.linear.rank import MARGIN, Split, split_columns
 from torchgd.linear.refinement import refine
 from torchgd.linear.solution import Basis, Solution
 
+_ROW_COST = 10  # columns that take as long as starting a row
 _SMALL = 10**6  # products of rows, columns and targets at which refinement costs next to nothing
 _LAST_RESORT = 4096  # sparse columns whose products are worth forming if iterations fall short
 
@@ -70,7 +71,7 @@ def _solve_tall(
 ) -> Solution:
     data, live = problem.data, problem.live
     scale = np.sqrt(form.diagonal[live] + l2)
-    small = problem.reduced.rows * data.features * len(targets) <= _SMALL
+    small = problem.reduced.rows * (data.features + _ROW_COST) * len(targets) <= _SMALL
     # Standard errors come from the factor itself, which refinement does not improve.
     limit = dense.PLAIN_LIMIT[8] if small and statistics else dense.GRAM_LIMIT
     if not data.steady:  # no refinement can follow
@@ -162,5 +163,5 @@ def _to_least_norm(weights: Floats, live: Index, scale: Floats, split: Split) ->
     null[live] = split.null_vectors() / scale[:, None]
     null /= np.linalg.norm(null, axis=0)
     order = np.argsort(-np.abs(null).max(axis=1))  # large rows first keep the small ones exact
-    change: Floats = -(null @ dense.lstsq(null[order], weights.T[order], CPU)).T
+    change: Floats = -dense.times(null, dense.lstsq(null[order], weights.T[order], CPU)).T
     return change

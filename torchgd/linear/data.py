@@ -259,10 +259,14 @@ class Data(Source):
         if not self.sparse:
             return _centre_of(np.concatenate((to_host(X), to_host(Y)), axis=1))
         full = np.flatnonzero(np.bincount(X.indices) == len(Y))
-        typical = np.concatenate((np.zeros(self.features), _centre_of(to_host(Y))))
+        typical = np.concatenate((np.zeros(self.features), self.typical_y()))
         if len(full):
             typical[full] = _centre_of(to_host(X[:, full]))
         return typical
+
+    def typical_y(self) -> Floats:
+        every = slice(None, None, self.rows // 32 + 1)
+        return _centre_of(to_host(self.Y[every if self.index is None else self.index[every]]))
 
     def refuse(self, column: int) -> NoReturn:
         """Explain why the sum of squares of this column of `[x, y]` is unusable."""

@@ -1,13 +1,19 @@
-"""Small dense algebra on host arrays. The cubic steps borrow the data's GPU when they are large."""
+"""Small dense algebra on host arrays. The cubic steps borrow the data's GPU when they are large.
+
+NumPy's and torch's threads spin against each other, so a route keeps to one pool: tall data, which
+was read on torch's, stays there.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchgd.kernels.loading import load
 from torchgd.linear.inputs import Floats
 
 EPS = float(np.finfo(np.float64).eps)
@@ -19,6 +25,7 @@ CANCELLED = 1e-6  # of a target's squares: a smaller residual, as a difference, 
 
 _WORTH_A_GPU = 256  # columns
 _TINY = 32  # columns at which a call into torch costs more than the work
+_FEW_VECTORS = 8
 
 
 def lend(device: torch.device, *arrays: Floats) -> list[Any]:
@@ -37,14 +44,20 @@ def tensors(device: torch.device, *arrays: Floats) -> list[torch.Tensor]:
     return [torch.from_numpy(a) if isinstance(a, np.ndarray) else a for a in lend(device, *arrays)]
 
 
-def cholesky(matrix: Floats, device: torch.device) -> Floats | None:
-    """The upper factor, or None if the matrix is not positive definite."""
-    if len(matrix) <= _TINY:
+def times(a: Floats, b: Floats) -> Floats:
+    """`a @ b`, on torch's threads if it needs any."""
+    if a.size + b.size <= 2 * _TINY**2:
+        return a @ b
+    return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
+
+
+def cholesky(matrix: Floats, device: torch.device | None) -> Floats | None:
+    """The upper factor, or None if there is none. Without a `device`, on NumPy's threads."""
+    if device is None or len(matrix) <= _TINY:
         try:
             return np.linalg.cholesky(matrix).T
         except np.linalg.LinAlgError:
             return None
-    # Like the solves that follow, on torch's threads: NumPy's would spin against them.
     factor, failed = torch.linalg.cholesky_ex(*tensors(device, matrix.T))
     return None if failed.item() else fetch(factor).T
 
@@ -75,9 +88,11 @@ def lstsq(matrix: Floats, right: Floats, device: torch.device) -> Floats:
 
 
 def solve_triangular(matrix: Floats, right: Floats, *, upper: bool) -> Floats:
-    if len(matrix) <= _TINY:  # LU leaves an upper triangle as it is, and a reversed lower one too
-        turn = 1 if upper else -1
-        return np.linalg.solve(matrix[::turn, ::turn], right[::turn])[::turn].copy()
+    if len(matrix) <= _TINY or right.shape[1] <= _FEW_VECTORS:
+        vectors, turned = np.array(right.T, order="C"), not matrix.flags.c_contiguous
+        stored = np.ascontiguousarray(matrix.T) if turned else matrix
+        load("triangles").substitute(stored, upper != turned, turned, vectors)
+        return vectors.T
     pair = torch.from_numpy(matrix), torch.from_numpy(right)
     return torch.linalg.solve_triangular(*pair, upper=upper).numpy()
 
@@ -97,18 +112,20 @@ def _extreme_singular_values(factor: Floats) -> tuple[float, float]:
     if len(factor) <= _TINY:
         values = np.linalg.svd(factor, compute_uv=False)
         return float(values[-1]), float(values[0])
-    R = torch.from_numpy(factor)
-    estimates = []
-    for apply in (
-        lambda v: solve_normal(factor, v),
-        lambda v: (R.T @ (R @ torch.from_numpy(v))).numpy(),
-    ):
-        once = apply(_probes(len(factor)))
-        twice = apply(once / np.abs(once).max())
-        estimates.append(
-            (np.square(twice).sum() / np.square(once / np.abs(once).max()).sum()) ** 0.5
-        )
-    return float(estimates[0] ** -0.5), float(estimates[1] ** 0.5)
+    inverse = _stretch(lambda v: solve_normal(factor, v), _probes(len(factor)))
+    # The greatest decides less, so it gets a single probe.
+    direct = _stretch(
+        lambda v: np.einsum("i,ij", np.einsum("ij,j", factor, v), factor),
+        _probes(len(factor))[:, 0].copy(),
+    )
+    return inverse**-0.5, direct**0.5
+
+
+def _stretch(apply: Callable[[Floats], Floats], probes: Floats) -> float:
+    """A symmetric map's greatest eigenvalue, from two steps of the power method."""
+    once = apply(probes)
+    once = once / np.abs(once).max()
+    return float((np.square(apply(once)).sum() / np.square(once).sum()) ** 0.5)
 
 
 class Triangle(NamedTuple):
@@ -123,7 +140,9 @@ class Triangle(NamedTuple):
         return cls(R, *_extreme_singular_values(R))
 
     @classmethod
-    def of_products(cls, gram: Floats, device: torch.device, limit: float) -> Triangle | None:
+    def of_products(
+        cls, gram: Floats, device: torch.device | None, limit: float
+    ) -> Triangle | None:
         """The Cholesky factor, if it has one whose condition is within `limit`."""
         R = cholesky(gram, device) if limit else None
         triangle = None if R is None else cls.of(R)

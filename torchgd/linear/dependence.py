@@ -13,7 +13,7 @@ from torchgd.linear.data import Index
 from torchgd.linear.dense import Triangle
 from torchgd.linear.inputs import Floats
 from torchgd.linear.rank import MARGIN, Split, choose_dependent, without_rounding
-from torchgd.linear.residuals import residual_products
+from torchgd.linear.residuals import residual_sums
 from torchgd.linear.source import Source
 
 _CHEAP_QR = 10**7  # products of rows, columns and columns
@@ -51,7 +51,9 @@ def split_by_products(
     d, null = source.features, np.zeros((len(dependent), source.features))
     null[:, live] = split.null_vectors().T / lengths
     origin, offset = (reduced.origin[:d], reduced.offset[:d]) if centred else np.zeros((2, d))
-    sums: Any = sum(source.on_each(_images, null, origin, null @ offset)) / reduced.weight
+    sums: Any = (
+        sum(source.on_each(_images, null, origin, dense.times(null, offset))) / reduced.weight
+    )
     slopes = (sums[:, :d] - sums[:, d, None] * offset)[:, live[basis]] / lengths[basis]
     within = triangle.rotate(slopes.T)  # the part of each combination that the basis can take up
     split = split._replace(
@@ -81,6 +83,7 @@ def _suspects(gram: Floats, lengths: Floats, source: Source) -> Index | None:
 def _images(source: Source, null: Floats, origin: Floats, levels: Floats) -> Floats:
     """This rank's `Σ s·r·[x − origin, 1, r]`, for each `r = levels − (x − origin)·null`."""
     sums = np.zeros((len(null), len(origin) + 2))
+    shift = np.concatenate((origin, np.zeros(source.targets)))
     for part in source.parts():
-        sums += residual_products(part, null, origin, -levels, with_y=False)
+        sums += residual_sums(part, shift, null, -levels, with_y=False).products
     return sums

@@ -15,6 +15,7 @@ from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem, reduce_rows, settle
 from torchgd.linear.reduction import Keep
 from torchgd.linear.report import Curve, Fit
+from torchgd.linear.screening import by_few_columns
 from torchgd.linear.selection import choose
 from torchgd.linear.source import Source
 from torchgd.optim.options import check_number
@@ -69,12 +70,11 @@ def fit(
 ) -> Fit:
     tol = lasso.DEFAULT_TOL if tol is None or isinstance(solver, Plan) else float(tol)
     l1, l2 = (value if isinstance(value, str) else float(value) for value in (l1, l2))
-    keep = Keep.FACTOR if solver == "lstsq" else Keep.PRODUCTS
     l1s, l2s = ([value] * data.targets for value in (l1, l2))
     problem, gap, curve = None, 0.0, None
     if "cv" in (l1, l2):
         rows, wide = settle(data, bias, sparse_solution=bool(l1))
-        folds = Folds(rows, cv, seed, wide, keep)
+        folds = Folds(rows, cv, seed, wide, Keep.FACTOR if solver == "lstsq" else Keep.PRODUCTS)
         problem = Problem(rows, folds.whole, bias, standardize)
         choice = rows.lead(functools.partial(choose, problem, folds, l1, l2, tol))
         l1s, l2s, gap = choice.l1.tolist(), choice.l2.tolist(), choice.gap
@@ -83,15 +83,32 @@ def fit(
 
     if isinstance(solver, Plan):
         result = descent.fit(data, solver, l1s, l2s, bias, standardize)
+    elif problem is None:
+        result = _fit_exactly(data, solver, l1s, l2s, tol, bias, standardize)
+    elif solver == "lstsq":
+        result = exact.by_closed_form(problem, l2s)
     else:
-        if problem is None:
-            rows, wide = settle(data, bias, sparse_solution=bool(l1))
-            problem = Problem(rows, reduce_rows(rows, wide, keep), bias, standardize)
-        if solver == "lstsq":
-            result = exact.by_closed_form(problem, l2s)
-        else:
-            result = exact.by_coordinates(problem, l1s, l2s, tol, gap)
+        result = exact.by_coordinates(problem, l1s, l2s, tol, gap)
     return result._replace(report=replace(result.report, l1=l1, l2=l2, cv=curve))
+
+
+def _fit_exactly(
+    data: Source,
+    solver: str,
+    l1: list[float],
+    l2: list[float],
+    tol: float,
+    bias: bool,
+    standardize: bool,
+) -> Fit:
+    data, wide = settle(data, bias, sparse_solution=any(l1))
+    if solver == "lstsq":
+        problem = Problem(data, reduce_rows(data, wide, Keep.FACTOR), bias, standardize)
+        return exact.by_closed_form(problem, l2)
+    if not wide and (few := by_few_columns(data, l1, l2, tol, bias, standardize)):
+        return few
+    problem = Problem(data, reduce_rows(data, wide), bias, standardize)
+    return exact.by_coordinates(problem, l1, l2, tol)
 
 
 def _as_reported(data: Source, given: Any, chosen: Floats) -> Any:

@@ -86,13 +86,18 @@ class Folds:
     def __len__(self) -> int:
         return len(self._summaries or self._tests)
 
+    def positions(self, fold: int) -> tuple[Index, Index]:
+        """The training and test rows, unless the folds were dealt as tall data was read."""
+        test = self._tests[fold]
+        if self._trains:
+            return self._trains[fold], test
+        return np.delete(np.arange(self.whole.rows), test), test
+
     def forms(self, fold: int, whole: Problem) -> tuple[Form, Form, float]:
         """The training and test errors as functions of the weights, and the test's weight."""
         test = self._reduce(self._tests[fold]) if self._wide else self._summaries[fold]
-        if self._trains:
-            train = self._reduce(self._trains[fold])
-        elif self._wide:
-            train = self._reduce(np.delete(np.arange(self.whole.rows), self._tests[fold]))
+        if self._trains or self._wide:
+            train = self._reduce(self.positions(fold)[0])
         else:
             train = merge(self._summaries[:fold] + self._summaries[fold + 1 :])
         problem = whole.on(train)

@@ -84,11 +84,11 @@ class GramForm(NamedTuple):
 
     def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
         """The eigenvalues of `XᵀX`, and its eigenvectors as columns; zeros for the null space."""
-        if _is_well_scaled(self.diagonal):
-            values, vectors = _resolved_pairs(self.gram, device)
+        if is_well_scaled(self.diagonal):
+            values, vectors = resolved_pairs(self.gram, device)
         else:  # go by a square root, which has half the range
             scale = np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1))
-            values, vectors = _resolved_pairs(self.gram / scale / scale[:, None], device)
+            values, vectors = resolved_pairs(self.gram / scale / scale[:, None], device)
             real = values > 0
             root = (np.sqrt(values) * vectors).T[real] * scale
             values[real], vectors[:, real] = _singular_pairs(root)
@@ -147,7 +147,8 @@ class RowForm(NamedTuple):
         return residual @ self.X
 
     def errors(self, weights: Floats) -> Any:
-        return np.square(self.Y - weights @ self.X.T).sum(-1)
+        fitted = weights.reshape(-1, weights.shape[-1]) @ self.X.T  # one product, not a batch
+        return np.square(self.Y - fitted.reshape(*weights.shape[:-1], -1)).sum(-1)
 
     def slopes(self, w: Floats) -> Floats:
         return (self.Y[0] - self.X @ w) @ self.X
@@ -167,8 +168,8 @@ class RowForm(NamedTuple):
 
     def spectrum(self, device: torch.device) -> tuple[Floats, Floats]:
         """Likewise, but only as many as there are rows."""
-        if _is_well_scaled(self.diagonal):
-            values, vectors = _resolved_pairs(self.X @ self.X.T, device)
+        if is_well_scaled(self.diagonal):
+            values, vectors = resolved_pairs(self.X @ self.X.T, device)
             vectors = self.X.T @ (vectors / np.sqrt(np.where(values > 0, values, 1)))
         else:
             values, vectors = _singular_pairs(self.X)
@@ -190,11 +191,11 @@ def _descent(
     return functools.partial(load("coordinates").descend, *state), sweeps
 
 
-def _is_well_scaled(variances: Floats) -> bool:
+def is_well_scaled(variances: Floats) -> bool:
     return variances.max() <= _WELL_SCALED * variances.min(where=variances > 0, initial=np.inf)
 
 
-def _resolved_pairs(matrix: Floats, device: torch.device) -> tuple[Floats, Floats]:
+def resolved_pairs(matrix: Floats, device: torch.device) -> tuple[Floats, Floats]:
     """The eigenpairs, with zeros for those that are rounding: a tiny penalty would amplify them."""
     values, vectors = dense.eigh(matrix, device)
     null = values <= 64 * dense.EPS * values.max()

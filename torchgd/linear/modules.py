@@ -307,11 +307,11 @@ class LinearRegression(nn.Module):
         if not array.shape[0]:
             raise ValueError("X has no rows")
         self._check_columns(array.shape)
-        device = X.device if isinstance(X, Tensor) else torch.device("cpu")
+        device = X.device if isinstance(X, Tensor) else None
         predicted = prediction.predict(array, names, self.weight, self.bias, device)
         if predicted.shape[1] == 1 and self.column_target is None:
             predicted = predicted[:, 0]
-        return predicted if isinstance(X, Tensor) else predicted.numpy()
+        return predicted
 
     def score(
         self,

@@ -153,6 +153,16 @@ class Problem:
         return self.form_of(self.reduced)
 
     @functools.cached_property
+    def kernel(self) -> Floats:
+        """The products of the rows of a `RowForm`, over its live columns."""
+        return self.live_columns @ self.live_columns.T
+
+    @functools.cached_property
+    def live_columns(self) -> Floats:
+        assert isinstance(self.form, RowForm)
+        return self.form.X if len(self.live) == len(self.units) else self.form.X[:, self.live]
+
+    @functools.cached_property
     def row_factor(self) -> Factor:
         """In the user's units, scaled as `form` is. This reads the rows again, if none was kept."""
         reduced = self.reduced

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgd.linear.data import Index
-from torchgd.linear.dense import EPS, solve_triangular
+from torchgd.linear.dense import EPS, solve_triangular, times
 from torchgd.linear.inputs import Floats
 
 ROUNDINGS = 4  # of the input's dtype: what a column that was computed from others may carry
@@ -52,10 +52,10 @@ def without_rounding(split: Split, r: Floats, noise: Floats) -> Split:
     `r` is the factor of the basis.
     """
     basis, dependent, combination = split
-    doubt = noise[dependent] + noise[basis] @ np.abs(combination)
+    doubt = noise[dependent] + times(noise[basis], np.abs(combination))
     sensitivity = np.linalg.norm(solve_triangular(r, np.eye(len(r)), upper=True), axis=1)
     cleaned = np.where(np.abs(combination) > np.outer(sensitivity, doubt), combination, 0)
-    harmless = np.linalg.norm(r @ (cleaned - combination), axis=0) <= doubt
+    harmless = np.linalg.norm(times(r, cleaned - combination), axis=0) <= doubt
     return Split(basis, dependent, np.where(harmless, cleaned, combination))
 
 
@@ -70,7 +70,7 @@ def choose_dependent(null_vectors: Floats, scale: Floats) -> Index:
     chosen = []
     for i in range(len(null_vectors)):
         column = int(np.where(remaining >= remaining.max() / 100, scale, np.inf).argmin())
-        row = null_vectors[:, column] @ null_vectors - done[:i, column] @ done[:i]
+        row = times(null_vectors[:, column], null_vectors) - times(done[:i, column], done[:i])
         done[i] = row / np.sqrt(remaining[column])
         remaining -= done[i] ** 2
         chosen.append(column)

@@ -11,10 +11,9 @@ from torchgd.linear.data import CPU, Index
 from torchgd.linear.dense import EPS
 from torchgd.linear.inputs import Floats
 from torchgd.linear.problem import Problem
-from torchgd.linear.residuals import residual_products
+from torchgd.linear.residuals import FEW_MODELS, residual_sums
 from torchgd.linear.source import Source
 
-_FEW_TARGETS = 8
 _MOST_STEPS = 4
 
 
@@ -40,14 +39,14 @@ def refine(
         if problem.bias
         else np.zeros((2, d))
     )
-    doubled = small or (data.device == CPU and len(targets) <= _FEW_TARGETS and not data.sparse)
+    doubled = small or (data.device == CPU and len(targets) <= FEW_MODELS and not data.sparse)
     lengths = np.sqrt(problem.form.diagonal) * units
 
     # Each target's weights and bias, as values and corrections: their sum would round.
     model = np.zeros((len(targets), 2, d + 1))
     model[:, 0, :d], model[:, 0, d] = problem.model(weights, targets)
     for _ in range(_MOST_STEPS):
-        shares = data.on_each(_residual_sums, targets, model, origin, doubled)
+        shares = data.on_each(_local_sums, targets, model, origin, doubled)
         sums: Any = (load("residuals").total(shares) if doubled else sum(shares)) / total
         drift = sums[:, d] * problem.bias
         slopes = (sums[:, :d] - drift[:, None] * offset) / units
@@ -69,7 +68,7 @@ def refine(
     return best[:, :d] * units, best[:, d], np.maximum(errors, 0)
 
 
-def _residual_sums(
+def _local_sums(
     source: Source, targets: Index, model: Floats, origin: Floats, doubled: bool
 ) -> Floats:
     """This rank's `Σ s·r·[x − origin, 1, r]`; if `doubled`, as values and their errors."""
@@ -80,6 +79,7 @@ def _residual_sums(
         return load("residuals").products(chunks, model, origin)
     sums = np.zeros((len(targets), len(origin) + 2))
     weights, biases = model[:, 0, :-1], model[:, 0, -1]
+    shift = np.concatenate((origin, biases + weights @ origin))
     for part in parts:  # plain float64 brings a Gram solve to the accuracy of a QR
-        sums += residual_products(part, weights, origin, biases + weights @ origin)
+        sums += residual_sums(part, shift, weights, np.zeros(len(targets))).products
     return sums

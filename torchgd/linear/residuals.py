@@ -1,49 +1,84 @@
-"""Sums over the residuals of a linear model, in plain float64."""
+"""Sums over the residuals of linear models, in plain float64."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchgd.linear.data import Data
+from torchgd.kernels.loading import load, wants_kernels
+from torchgd.linear.data import CPU, Data
 from torchgd.linear.inputs import Floats, to_host
 
+FEW_MODELS = 8  # for which a compiled pass beats matrix products
 _SPARSE_BLOCK = 2**21  # residuals
 
 
-def residual_products(
-    data: Data, weights: Floats, origin: Floats, levels: Floats, with_y: bool = True
-) -> Floats:
-    """`Σ s·r·[x − origin, 1, r]` for each model, where `r = y − level − (x − origin)·w`.
+class ResidualSums(NamedTuple):
+    """Weighted sums, with a row for each model. `x` and `y` are less their shift."""
 
-    Without `y`, there may be any number of models.
+    products: Floats  # `Σ s·r·[x, 1, r]`
+    y: Floats
+    y_squares: Floats
+
+
+def residual_sums(
+    data: Data,
+    shift: Floats,
+    weights: Floats,
+    biases: Floats,
+    *,
+    with_y: bool = True,
+    slopes: bool = True,
+) -> ResidualSums:
+    """For `r = y − x·w − b`, with `[x, y]` less `shift`.
+
+    Without `y`, which then counts as zero, there may be any number of models. Without `slopes`,
+    only the last column of the products is filled.
     """
-    if data.sparse:
-        parts = data.split(_SPARSE_BLOCK // len(weights) + 1)
-        return np.sum([_sparse_products(p, weights, origin, levels, with_y) for p in parts], 0)
-    model = torch.tensor(np.c_[weights, levels * (not with_y)].T, device=data.device)
-    if not with_y:
-        data, levels = replace(data, Y=data.Y[:, :1]), np.zeros(1)
+    models = np.empty((len(weights), data.features + 1))
+    models[:, :-1], models[:, -1] = weights, biases
     sums: Any = 0
-    for left, right in data.blocks(np.concatenate((origin, levels)), "refining"):
-        residuals = torch.addmm(right, left, model, beta=with_y, alpha=-1)
-        sums += torch.cat((residuals.T @ left, residuals.square().sum(0)[:, None]), dim=1)
+    if data.sparse:
+        for part in data.split(_SPARSE_BLOCK // len(models) + 1):
+            sums += _of_sparse(part, shift, models, with_y, slopes)
+    elif data.device == CPU and len(models) <= FEW_MODELS and wants_kernels():
+        for chunk in data.native_chunks():
+            sums += load("plain_residuals").sums(*chunk, shift, models, with_y, slopes)
+    else:
+        sums = _by_blocks(data, shift, models, with_y, slopes)
+    return ResidualSums(sums[:, :-2], sums[:, -2], sums[:, -1])
+
+
+def _by_blocks(data: Data, shift: Floats, models: Floats, with_y: bool, slopes: bool) -> Floats:
+    on_device = torch.from_numpy(models).to(data.device)
+    sums = on_device.new_zeros(len(models), data.features + 4)
+    for left, right in data.blocks(shift):
+        residuals = left @ -on_device.T
+        if with_y:
+            residuals += right
+            sums[:, -2] += left[:, -1] @ right
+            sums[:, -1] += right.square_().sum(0)
+        if slopes:
+            sums[:, :-3] += residuals.T @ left
+        sums[:, -3] += residuals.square_().sum(0)
     return sums.cpu().numpy()
 
 
-def _sparse_products(
-    data: Data, weights: Floats, origin: Floats, levels: Floats, with_y: bool
-) -> Any:
-    """Only the columns with an origin, which have few zeros, are made dense."""
-    X, Y, s = data.arrays()
-    shifted = origin.nonzero()[0]
-    full = to_host(X[:, shifted]) - origin[shifted] if len(shifted) else np.empty((len(Y), 0))
-    residuals = X @ np.where(origin, 0, -weights).T
-    residuals += to_host(Y) - levels if with_y else -levels
-    if len(shifted):
-        residuals -= full @ weights[:, shifted].T
-    weighted = residuals if s is None else residuals * s[:, None]
-    products = (X.T @ weighted).T
-    products[:, shifted] = weighted.T @ full
-    return np.c_[products, weighted.sum(0), np.einsum("ij,ij->j", weighted, residuals)]
+def _of_sparse(data: Data, shift: Floats, models: Floats, with_y: bool, slopes: bool) -> Floats:
+    """Only the columns with a shift, which have few zeros, are made dense."""
+    (X, Y, s), d = data.arrays(), data.features
+    shifted = shift[:d].nonzero()[0]
+    full = to_host(X[:, shifted]) - shift[shifted] if len(shifted) else np.empty((len(Y), 0))
+    residuals = X @ np.where(shift[:d], 0, -models[:, :d]).T
+    residuals -= models[:, d] + full @ models[:, shifted].T if len(shifted) else models[:, d]
+    s, sums = np.ones(len(Y)) if s is None else s, np.zeros((len(models), d + 4))
+    if with_y:
+        Y = to_host(Y) - shift[d:]
+        residuals += Y
+        sums[:, -2], sums[:, -1] = np.einsum("i,ij", s, Y), np.einsum("i,ij,ij->j", s, Y, Y)
+    weighted = residuals * s[:, None]
+    if slopes:
+        sums[:, :d], sums[:, d] = (X.T @ weighted).T, weighted.sum(0)
+        sums[:, shifted] = weighted.T @ full
+    sums[:, -3] = np.einsum("ij,ij->j", weighted, residuals)
+    return sums

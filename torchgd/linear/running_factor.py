@@ -91,7 +91,7 @@ class RunningFactor:
             return None
         triangle, (basis, dependent, combination) = found
         R = np.empty((len(basis), len(live)))
-        R[:, basis], R[:, dependent] = triangle.R, triangle.R @ combination
+        R[:, basis], R[:, dependent] = triangle.R, dense.times(triangle.R, combination)
         factor = _unscaled(triangle, R, live, lengths, basis, summary.products, summary.squares)
         return factor if self._serves(factor) else None
 

@@ -1,19 +1,17 @@
 """Chooses each target's penalties by cross-validation."""
 
 import itertools
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgd.linear import dense
 from torchgd.linear.folds import Folds
 from torchgd.linear.forms import Form
 from torchgd.linear.inputs import Floats
-from torchgd.linear.iterative import ridge_walk
 from torchgd.linear.paths import A_DECADE, default_values, falling, walk
 from torchgd.linear.problem import Problem
 from torchgd.linear.progress import track
-from torchgd.linear.sparse_form import SparseForm
+from torchgd.linear.ridge_folds import ridge_errors
 
 _MOST_EXTENSIONS = 12  # decades
 _SETTLED = 1e-4  # a smaller relative fall of the error over a decade is no change
@@ -56,11 +54,12 @@ def _search(problem: Problem, folds: Folds, l1: Any, l2: Any, tol: float) -> Cho
     for extensions in range(_MOST_EXTENSIONS + 1):
         sums, total = np.zeros_like(new), 0.0
         for fold in track(range(len(folds)), "cross-validating", data.progress):
+            if l1 == 0:
+                found, weight = ridge_errors(problem, folds, fold, new[:, 0])
+                sums, total = sums + weight * found, total + weight
+                continue
             train, test, weight = folds.forms(fold, problem)
             total += weight
-            if l1 == 0:
-                sums += weight * _ridge_errors(train, test, new[:, 0], problem)
-                continue
             for t, start in enumerate(starts[fold]):
                 pair: tuple[Any, Any] = (new[:, t], l2) if penalty == "l1" else (l1, new[:, t])
                 found, worst = _lasso_errors(train.target(t), test.target(t), start, *pair, tol)
@@ -92,23 +91,3 @@ def _lasso_errors(
         errors.append(test.errors(np.array(weights)))
         worst = max(worst, *gaps)
     return np.concatenate(errors), worst
-
-
-def _ridge_errors(train: Form, test: Form, values: Floats, problem: Problem) -> Floats:
-    """Test errors for all targets and values. In the training eigenbasis, a fit is a division."""
-    if isinstance(train, SparseForm) or isinstance(test, SparseForm):
-        walks = (
-            (test.target(t), ridge_walk(cast(SparseForm, train).target(t), values))
-            for t in range(len(test.cross))
-        )
-        return np.array([[one.errors(w[None])[0] for w in steps] for one, steps in walks]).T
-    device = problem.data.device
-    eigenvalues, basis = train.spectrum(device)
-    rotated = test.rotated(basis, device)
-    arrays = [train.cross @ basis, eigenvalues, values.copy()]
-    if not isinstance(rotated.cross, np.ndarray):
-        arrays = dense.lend(device, basis, *arrays)[1:]
-    cross, eigenvalues, values = arrays
-    step = 2**16 // (len(cross) * len(basis)) + 1  # values at a time
-    batches = (values[start : start + step, None, None] for start in range(0, len(values), step))
-    return np.concatenate([dense.fetch(rotated.errors(cross / (eigenvalues + v))) for v in batches])

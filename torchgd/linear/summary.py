@@ -65,12 +65,10 @@ def _about_the_mean(data: Data, raw: Callable[[Data, Floats], _Sums]) -> Summary
 def _centred(
     data: Data, origin: Floats, upper: Floats, sums: Floats, squares: Floats, weight: float
 ) -> Summary:
-    d = len(upper)
     check_range(data, squares, sums, upper[:, data.features :])
     offset = sums / weight
-    products = upper - sums[:d, None] * offset
-    lower = np.arange(d) < np.arange(d)[:, None]
-    np.copyto(products[:, :d], products[:, :d].T, where=lower)
+    products = np.empty(upper.shape)
+    load("triangles").centre(upper, sums, offset, products)
     squares = np.maximum(squares - sums * offset, 0)
     return Summary(weight, origin, offset, products, squares, data.rows, data.repeats)
 

@@ -17,12 +17,12 @@ def solve(
     problem: Problem, form: RowForm, targets: Index, l2: float, rcond: float | None
 ) -> Solution:
     live = problem.live
-    X, Y = form.X if len(live) == len(form.diagonal) else form.X[:, live], form.Y[targets]
+    X, Y = problem.live_columns, form.Y[targets]
     lengths = np.sqrt(form.diagonal[live])
     noise = lengths * problem.noise_levels(l2 > 0)
     solution, rank = None, len(X) - problem.bias
     if rcond is None:
-        solution = _through_kernel(X, Y, form.roots if problem.bias else None, l2, noise.max())
+        solution = _through_kernel(problem, Y, form.roots, l2, noise.max())
     if solution is None:
         solution, rank = _through_row_space(X, Y, l2, noise if rcond is None else lengths, rcond)
     weights = np.zeros((len(targets), len(form.diagonal)))
@@ -31,13 +31,13 @@ def solve(
     return Solution(*problem.model(weights, targets), len(live) if l2 else rank, errors, rows=X)
 
 
-def _through_kernel(X: Floats, Y: Floats, roots: Floats | None, l2: float, noise: float) -> Any:
+def _through_kernel(problem: Problem, Y: Floats, roots: Floats, l2: float, noise: float) -> Any:
     """`Y·(XXᵀ + l2)⁻¹·X`, or None unless the rows are clearly independent."""
-    kernel = X @ X.T
-    if roots is not None:  # centring removed this direction, from `Y` too
+    X, kernel = problem.live_columns, problem.kernel.copy()
+    if problem.bias:  # centring removed this direction, from `Y` too
         kernel += np.outer(roots, roots * kernel.diagonal().mean())
     kernel[np.diag_indices_from(kernel)] += l2
-    triangle = dense.Triangle.of_products(kernel, CPU, dense.GRAM_LIMIT)
+    triangle = dense.Triangle.of_products(kernel, None, dense.GRAM_LIMIT)
     if triangle is None or not triangle.least > MARGIN * noise:
         return None
     duals = dense.solve_normal(triangle.R, np.ascontiguousarray(Y.T))
