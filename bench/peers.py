@@ -151,14 +151,16 @@ def small(place):
 
 
 def against_fastest(title, ours, peers):
-    """One line, beside the fastest of the peers."""
-    start = time.perf_counter()
-    results = race({"torchgd": ours, **peers}, 1)
-    rounds = int(np.clip(0.6 / (time.perf_counter() - start), 3, 200))
-    pause = 0.15 if rounds < 30 else 0
-    results = race({"torchgd": ours, **peers}, min(rounds, 3) if pause else rounds, pause)
-    seconds = results.pop("torchgd")[0]
-    name, (best, _) = min(results.items(), key=lambda item: item[1][0])
+    """One line, beside the fastest of the peers. Each has three turns of consecutive calls."""
+    calls = {"torchgd": ours, **peers}
+    turns = {name: [] for name in calls}
+    for _, (name, call) in itertools.product(range(3), calls.items()):
+        time.sleep(0.15)  # for the last one's threads to stop spinning
+        rounds = int(np.clip(0.03 / turns[name][-1], 1, 100)) if turns[name] else 1
+        turns[name].append(race({name: call}, rounds)[name][0])
+    medians = {name: np.median(each) for name, each in turns.items()}
+    seconds = medians.pop("torchgd")
+    name, best = min(medians.items(), key=lambda item: item[1])
     print(f"  {title:52}{seconds * 1e3:10,.2f} ms {best / seconds:7.2f}×  {name}", flush=True)
 
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -52,3 +53,17 @@ def test_a_fault_on_one_rank_is_raised_on_all(message, outcomes):
     if "NaN" in message:
         assert all(isinstance(error, ValueError) for error in errors)
         assert str(errors[0]).startswith("on rank 1: ")
+
+
+def test_the_example_runs(expected):  # which has compiled the kernels
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    output = run_python(
+        *("-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--master-addr=127.0.0.1", f"--master-port={port}"),
+        Path(__file__).parents[2] / "examples" / "distributed.py",
+        GLOO_SOCKET_IFNAME=LOOPBACK,
+    )
+    weights = [float(line.split()[1]) for line in output.splitlines() if re.match(r"x\d", line)]
+    assert_near(np.array(weights), np.r_[3, -2, 0.5, 0, 0, 0], 0.01)
+    assert "on 47,993 degrees of freedom" in output

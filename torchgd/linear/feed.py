@@ -18,7 +18,7 @@ from torchgd.linear.source import Source, Value
 from torchgd.linear.stream import Stream, is_stream
 from torchgd.linear.transfer import moved
 
-_FILE_BLOCK = 2**27  # bytes of a mapped file that are in memory at a time
+_FILE_BLOCK = 2**26  # bytes of a mapped file that are in memory at a time
 
 
 _LAYOUT = {  # what all ranks' rows have in common, and its words in an error
