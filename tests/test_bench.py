@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchgd
-from torchgd.bench import solve, step
+from torchgd.bench import batch, solve, step
 from torchgd.bench.cli import main
 from torchgd.bench.shapes import MODELS
 
@@ -48,6 +48,38 @@ def test_solve_reports_time_and_error(tmp_path, monkeypatch):
         assert double["gels"]["seconds"] > 0
 
 
+def test_batch_times_every_rule_beside_autograd(tmp_path, monkeypatch):
+    monkeypatch.setattr(batch, "SHAPES", [(200_000, 4)])
+    file = tmp_path / "figures.json"
+    assert main(["bench", "batch", "--quick", "--json", str(file)]) == 0
+    for device in json.loads(file.read_text())["batch"]:
+        assert len({(result["rule"], result["batch"]) for result in device["results"]}) == 21
+        for result in device["results"]:
+            assert result["epochs_to_1%"] >= 1
+            assert min(result["seconds_to_1%"], result["loop_rows_a_second"]) > 0
+
+
+def test_batch_says_from_where_on_a_gpu_is_ahead():
+    def run(device, rates):
+        cases = zip((1, 32, 1024, 9000), rates, strict=True)
+        results = [{"columns": 5, "rule": "sgd", "batch": b, "rows_a_second": r} for b, r in cases]
+        return {"device": device, "results": results}
+
+    runs = [run("cpu", [2, 2, 2, 2]), run("cuda:0", [3, 1, 3, 3]), run("cuda:1", [3, 3, 3, 1])]
+    assert batch.compare_devices(runs) == [
+        "sgd on 5 columns: cuda:0 overtakes the CPU from batches of 1,024",
+        "sgd on 5 columns: cuda:1 does not overtake the CPU",
+    ]
+
+
+def test_a_bare_run_has_and_draws_every_suite(tmp_path, monkeypatch):
+    monkeypatch.setattr(solve, "SHAPES", dict.fromkeys(solve.SHAPES, ((20_000, 8),)))
+    monkeypatch.setattr(batch, "SHAPES", [(20_000, 4)])
+    file = tmp_path / "figures.svg"
+    assert main(["bench", "--model", "linear", "--rule", "sgd", "--plot", str(file)]) == 0
+    assert all(f"{suite} on cpu" in file.read_text() for suite in ("step", "solve", "batch"))
+
+
 def test_contenders_that_disagree_stop_the_run(monkeypatch):
     monkeypatch.setitem(step.RULES, "adam", (torchgd.SGD, torch.optim.Adam, {}))
     with pytest.raises(SystemExit, match="adam on linear: torch's for-loop mode differs"):
@@ -60,6 +92,7 @@ def test_contenders_that_disagree_stop_the_run(monkeypatch):
         (["--device", "cuda:99"], "device 'cuda:99' is not available"),
         (["--device", "abacus"], "device 'abacus' is not available"),
         (["--json", "no/such/folder.json"], "cannot write"),
+        (["--plot", "figures.doc"], "--plot needs a file that ends in"),
     ],
 )
 def test_bad_arguments_get_one_line(args, message):

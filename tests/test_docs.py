@@ -3,11 +3,14 @@
 import doctest
 import inspect
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import run_python
+from matplotlib import pyplot
 
 import torchgd
 
@@ -44,3 +47,15 @@ def test_the_example_trains_as_torch_does():
     for _, loss, torch_loss, *_ in rows:
         assert float(loss) < 0.26  # from 0.5 and 2.3
         assert float(loss) == pytest.approx(float(torch_loss), abs=1e-3)
+
+
+PICTURES = sorted(set(ROOT.glob("examples/pictures/*.py")) - set(ROOT.glob("*/*/saving.py")))
+
+
+@pytest.mark.parametrize("script", PICTURES, ids=lambda script: script.stem)
+def test_each_example_draws_its_picture(script, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", [script.name, str(tmp_path)])
+    runpy.run_path(script)
+    pyplot.close("all")
+    assert pyplot.imread(tmp_path / f"{script.stem}.png").std() > 0.05

@@ -1,5 +1,9 @@
 """Gradient descent and linear regression on PyTorch tensors, fused on the CPU and on CUDA."""
 
+import importlib
+from types import ModuleType
+
+from torchgd.linear.descent.stability import max_stable_lr
 from torchgd.linear.folds import train_test_split
 from torchgd.linear.functions import lstsq, regularization_path
 from torchgd.linear.modules import Lasso, LinearRegression, Ridge
@@ -30,6 +34,14 @@ __all__ = [
     "RMSprop",
     "Ridge",
     "lstsq",
+    "max_stable_lr",
     "regularization_path",
     "train_test_split",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The adapters, which import their libraries only when they are used."""
+    if name in ("plot", "sklearn", "spark"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

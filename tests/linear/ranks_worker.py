@@ -77,7 +77,9 @@ def failing_cases(rank, group):
         "X has NaN at row 9, column 0": lambda: fit({"l1": "cv"}, gap, y, group=group),
         "same length": lambda: fit({}, X, y[bad:], group=group),
         "solver must be": lambda: fit({}, X, y, solver="svd" if bad else "auto", group=group),
-        "the model was made for": lambda: fit({"in_features": 2 if bad else None}, X, y, group=group),
+        "the model was made for": lambda: fit(
+            {"in_features": 2 if bad else None}, X, y, group=group
+        ),
         "differ in the number of columns of X": lambda: fit({}, X[:, bad:], y, group=group),
         "differ in the dtype": lambda: fit({}, X.astype("f4" if bad else "f8"), y, group=group),
         "differ in l2": lambda: fit({"l2": 1.0 + bad}, X, y, group=group),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -58,7 +57,7 @@ class Plan:
         given = _given(options)
         own = {name: given.pop(name) for name in _OWN if name in given}
         refuse_unused(solver, {name: given[name] for name in given.keys() - RULES[solver][1]})
-        plan = cls(solver, tol, _whole("seed", seed, least=0), given, **own)
+        plan = cls(solver, tol, check_count("seed", seed, least=0), given, **own)
         plan._check()
         return plan
 
@@ -68,7 +67,7 @@ class Plan:
                 check_number(name, getattr(self, name))
         for name in ("batch_size", "epochs", "patience"):
             if getattr(self, name) is not None:
-                _whole(name, getattr(self, name), least=1)
+                check_count(name, getattr(self, name), least=1)
         if self.solver == "gd" and (self.batch_size or not self.shuffle):
             raise ValueError(
                 "batch_size and shuffle are not used by solver='gd', which takes the full batch; "
@@ -89,7 +88,13 @@ class Plan:
             )
         if self.callback is None and self.callback_every == "step":
             raise ValueError("callback_every is not used without a callback")
-        self.optimizer  # noqa: B018  (it checks the rule's options)
+        if self.optimizer.defaults.get("eps") == 0:  # which also checks the rule's options
+            raise ValueError("eps must be above 0: a constant column has no gradient to divide by")
+        if (
+            self.optimizer.defaults.get("momentum", 0) >= 1
+            or self.rule_options.get("dampening") == 1
+        ):
+            raise ValueError("momentum and dampening must be below 1")
 
     @functools.cached_property
     def optimizer(self) -> FusedOptimizer:
@@ -117,7 +122,7 @@ def refuse_unused(solver: str, options: dict[str, Any]) -> None:
         raise ValueError(f"{name} is not used by solver={solver!r}")
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def check_count(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return operator.index(value)
+    return int(value)

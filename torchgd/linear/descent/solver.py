@@ -1,11 +1,150 @@
-"""A gradient solver's run."""
+"""A gradient solver's run: what it iterates on, at which rates, and for how long."""
 
-from torchgd.linear.data import Data
+import collections
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from torchgd.kernels.descent import width
+from torchgd.linear.descent import tuning
+from torchgd.linear.descent.engine import Engine
+from torchgd.linear.descent.epochs import Epochs, Rates
+from torchgd.linear.descent.error import SquaredError, SummarizedError
+from torchgd.linear.descent.gap import Gaps
+from torchgd.linear.descent.objective import Objective
 from torchgd.linear.descent.plan import Plan
+from torchgd.linear.descent.start import first_model, open_validation
+from torchgd.linear.descent.verdict import conclude, divergence
+from torchgd.linear.descent.watch import Watch
+from torchgd.linear.inputs import Floats
+from torchgd.linear.problem import Problem
+from torchgd.linear.progress import track
 from torchgd.linear.report import Fit
+from torchgd.linear.source import Source
+
+_BATCH = {"cpu": 32, "cuda": 256}
+
+# With `epochs="auto"`: the relative gaps at which a run stops, and its limits.
+_NOISY_GOAL, _SMOOTH_GOAL, _SUMMARY_GOAL = 1e-4, 1e-6, 1e-10
+_MOST_WORK, _EPOCH_WORK = 2**32, 2**18  # products; the second stands for an epoch's Python
+_FEWEST_EPOCHS, _MOST_NOISY_EPOCHS, _MOST_EPOCHS = 255, 1000, 2**18
 
 
 def fit(
-    data: Data, plan: Plan, l1: list[float], l2: list[float], bias: bool, standardize: bool
+    source: Source, plan: Plan, l1: list[float], l2: list[float], bias: bool, standardize: bool
 ) -> Fit:
-    raise NotImplementedError
+    """`l1` and `l2` have a value for each target."""
+    start = first_model(plan.init, source, bias)
+    validation = open_validation(plan.validation, source)
+    error = SquaredError.of(source)
+    problem = Problem(source, error.reduced, bias, standardize)
+    units = np.append(problem.units, 0)
+    objective = Objective(error, np.outer(l1, units), np.outer(l2, units**2), bias)
+    with np.errstate(over="ignore", invalid="ignore"):  # divergence gets an error of its own
+        result = _Run(plan, problem, objective, start, validation).finish()
+    return source.ranks.broadcast(result)  # machines may round differently
+
+
+class _Run:
+    def __init__(
+        self,
+        plan: Plan,
+        problem: Problem,
+        objective: Objective,
+        start: Floats | None,
+        validation: SquaredError | None,
+    ) -> None:
+        error = objective.error
+        self._plan, self._objective, self._source = plan, objective, error.source
+        usual = error.rows if plan.solver == "gd" else _BATCH[self._source.device.type]
+        self._batch = min(int(plan.batch_size or usual), error.rows)
+        self._full = self._batch == error.rows
+        self._smooth = self._full and not tuning.is_adaptive(plan.optimizer.defaults)
+        self._anneals = plan.lr is None and plan.schedule is None and not self._smooth
+
+        gaps, self._shape = Gaps(objective, problem), None
+        if plan.lr is None:
+            self._coordinates, self._shape = tuning.tame(objective, gaps.scaled, self._batch)
+        else:
+            self._coordinates = objective.as_given(problem.units if problem.standardized else None)
+        if start is None:
+            start = self._coordinates.models(np.zeros_like(self._coordinates.units))
+
+        goal = None
+        if plan.epochs is None and plan.tol is None:
+            goal = _SUMMARY_GOAL if error.summary else _SMOOTH_GOAL
+            goal = goal if self._full else _NOISY_GOAL
+        may_recover = self._anneals or plan.schedule not in (None, "constant")
+        steps = -(-error.rows // self._batch)
+        self._watch = Watch(plan, gaps, validation, start, steps, goal, may_recover)
+        self._epochs = self._make_epochs(start)
+
+    def _make_epochs(self, start: Floats) -> Epochs:
+        plan, source, error = self._plan, self._source, self._objective.error
+        counts, weight, batch, offset = [error.rows], error.weight, self._batch, 0.0
+        if self._full and isinstance(error, SummarizedError):
+            source, offset = error.equivalent_rows(), error.mean
+            counts, weight, batch = [source.rows], source.rows, source.rows
+        elif source.ranks.size > 1:
+            parts = source.parts() if source.local is None else [source.local]
+            counts = source.ranks.gather(sum(part.rows for part in parts))
+        penalties = self._objective.l1, self._objective.l2
+        engine = Engine(plan.optimizer, self._coordinates, penalties, start, source.device, offset)
+        seed, even = plan.seed if plan.shuffle else None, plan.lr is None
+        after_step = self._watch.after_step if plan.callback_every == "step" else None
+        return Epochs(source, engine, counts, weight, batch, seed, even, after_step)
+
+    def finish(self) -> Fit:
+        plan, watch, epochs = self._plan, self._watch, self._epochs
+        cycles = self._anneals and plan.epochs is None
+        most = int(plan.epochs or self._most_epochs())
+        ends = tuning.cycle_ends(epochs.steps, most) if cycles else [most]
+        alone = plan.callback is not None or self._objective.error.summary is None
+        bar: Any = track(range(ends[-1]), "epochs", self._source.progress)
+        next(bar)
+        for start, end in itertools.pairwise([0, *ends]):
+            rates = self._rates(start, end)
+            while (done := watch.epochs) < end and not watch.stopped_by:
+                count = 1 if alone else min(end - done, epochs.most_at_once, max(done, 64))
+                opening = rates(done * epochs.steps, (count - 1) * epochs.steps + 1)
+                rests = np.arange(done, done + count) == end - 1 if cycles else None
+                watch.see(epochs.run(count, rates), opening[:: epochs.steps].copy(), rests)
+                collections.deque(itertools.islice(bar, count), 0)
+            if watch.stopped_by:
+                break
+        bar.close()
+
+        # At the full batch and a stable rate, plain descent never raises the loss.
+        plain = self._smooth and not plan.optimizer.defaults["momentum"]
+        if watch.diverged or (plain and watch.rose):
+            raise divergence(plan, watch, self._peak(self._objective.empty))
+        return conclude(plan, watch, noisy=self._anneals)
+
+    def _most_epochs(self) -> int:
+        work = self._epochs.rows * self._source.targets * (width(self._source.features) + 16)
+        work += 0 if self._objective.error.summary else _EPOCH_WORK
+        most = _MOST_EPOCHS if self._full or self._anneals else _MOST_NOISY_EPOCHS
+        return min(max(_MOST_WORK // work, _FEWEST_EPOCHS), most)
+
+    def _rates(self, start: int, end: int) -> Rates:
+        """For the epochs from `start` to `end`."""
+        plan, steps = self._plan, self._epochs.steps
+        if plan.lr is None:  # in an even epoch, a batch counts as one of average size
+            peak = self._peak(self._watch.losses) * self._objective.error.rows / steps / self._batch
+        else:
+            peak = float(plan.lr)
+        if self._anneals:
+            return tuning.anneal(peak, start * steps, end * steps)
+        return tuning.decay(peak, steps, plan.schedule or "constant", plan.k)
+
+    def _peak(self, losses: Floats) -> float:
+        """A safe rate, where the targets have these losses."""
+        objective, coordinates = self._objective, self._coordinates
+        shape = self._shape or tuning.measure(objective, coordinates, self._batch)
+        first, now = (
+            math.sqrt((2 * each / coordinates.scale[:, 0] ** 2).max())
+            for each in (np.maximum(objective.empty, losses), losses)
+        )
+        return tuning.safe_rate(self._plan.optimizer.defaults, shape, first, now)
