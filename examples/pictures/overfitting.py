@@ -29,8 +29,8 @@ for name, model in models.items():
     axes[0].plot(grid, model.predict(basis(grid)), label=label)
 axes[0].plot(x_train, y_train, "k.", label="training points")
 axes[0].plot(x_test, y_test, "kx", markersize=4, label="test points")
-axes[0].set(ylim=(-2, 2.6), title="Degree 15")
-axes[0].legend(fontsize="small")
+axes[0].set(ylim=(-2.6, 2), title="Degree 15")
+axes[0].legend(fontsize="small", loc="lower right", framealpha=1)
 
 values = torch.logspace(-9, 0, 46)
 for color, penalty in (("C1", "l2"), ("C2", "l1")):
@@ -44,6 +44,7 @@ for color, penalty in (("C1", "l2"), ("C2", "l1")):
 axes[1].set(title="Mean squared error", xlabel="penalty")
 axes[1].legend(fontsize="small")
 
-path = torchgd.regularization_path(basis(x_train), y_train, values=torch.logspace(-3.5, 0, 60))
+path = torchgd.regularization_path(basis(x_train), y_train, values=torch.logspace(-3.5, 0.7, 60))
 plot.regularization_path(path, ax=axes[2]).set_title("L1 sets weights to zero")
+axes[2].get_legend().set_loc("upper right")
 save(figure, "overfitting.png")

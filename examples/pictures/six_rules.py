@@ -39,7 +39,7 @@ def run(function, start, steps, rates):
 
 figure, axes = panels(3)
 
-on_beale = run(beale, (1.0, 1.5), 300, (0.01, 0.01, 0.004, 0.5, 0.015, 0.1))
+on_beale = run(beale, (1.0, 1.5), 300, (0.01, 0.01, 0.002, 0.5, 0.015, 0.1))
 beale_view = {"xlim": (-1, 4), "ylim": (-1.4, 1.8)}
 plot.paths(beale, on_beale, ax=axes[0], **beale_view).set_title("Beale's function, 300 steps")
 axes[0].plot(3, 0.5, "k*", markersize=9)

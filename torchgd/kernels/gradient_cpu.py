@@ -238,7 +238,7 @@ def _pass(function: Any, rows: Rows, shift: Any, weights: Any) -> tuple[Any, Any
     targets, columns = rows.Y.shape[1], weights.shape[-1]
     size = (targets + 1) * columns + width(targets)
     work = rows.size * targets * (rows.X.size // rows.X.shape[0] + LANES)
-    parts = min(work // max(_PART_WORK, 4 * size), _MOST_PARTIALS // size, _MOST_PARTS - 1) + 1
+    parts = min(work // max(_PART_WORK, 32 * size), _MOST_PARTIALS // size, _MOST_PARTS - 1) + 1
     areas = aligned_zeros(parts, size)
     words = np.array(describe(rows, shift, weights, areas))
     parallel_for(parts, 1, _in_parts(function).address, address_of(words))
