@@ -18,7 +18,7 @@ from torchgd.linear.descent.blocks import gradient_sums
 from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.error import NARROW, SummarizedError
 from torchgd.linear.descent.objective import Coordinates
-from torchgd.linear.descent.plan import check_count
+from torchgd.linear.descent.plan import check_count, rule_with
 from torchgd.linear.descent.watch import DIVERGED, has_grown
 from torchgd.linear.inputs import Floats, as_array, to_host
 from torchgd.linear.modules import LinearRegression
@@ -27,7 +27,6 @@ from torchgd.linear.report import DivergenceError, Report
 from torchgd.linear.summary import Summary, merge
 from torchgd.optim.options import Range, check_number
 from torchgd.optim.schedules import DECAYS
-from torchgd.optim.sgd import SGD
 
 _BLOCK = 2**22  # numbers: of a block of points, and of the summaries that one job returns
 _FRACTION = Range(0, 1, closed=True)
@@ -105,7 +104,7 @@ class LinearRegressionWithSGD:
             l1, l2 = (np.full_like(start, regParam * (regType == name)) for name in ("l1", "l2"))
             units = np.append(np.ones(rows.features), bool(intercept))[None]
             coordinates = Coordinates(np.zeros(rows.features + 1), units, np.ones((1, 1)))
-            engine = Engine(SGD([torch.zeros(1)]), coordinates, (l1, l2), start, CPU)
+            engine = Engine(rule_with("sgd"), coordinates, (l1, l2), start, CPU)
             draws = _Draws(rows, float(miniBatchFraction), iterations)
             with np.errstate(over="ignore", invalid="ignore"):
                 model = _descend(draws, engine, start, iterations, step, convergenceTol)

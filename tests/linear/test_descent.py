@@ -40,7 +40,7 @@ def put(backend, device, monkeypatch):
 @pytest.fixture(params=["summary", "passes"])
 def route(request, monkeypatch):
     if request.param == "passes":
-        monkeypatch.setattr(error, "is_narrow", lambda _: False)
+        monkeypatch.setattr(error, "is_narrow", lambda *_: False)
 
 
 def loop(X, y, rule, batch, epochs, l1=0, l2=0, bias=True, shuffle=True, s=None, schedule=None):

@@ -226,6 +226,8 @@ def test_the_stopping_rules(rng):
     assert (model.report.stopped_by, model.report.converged) == ("epochs", False)
     assert model.report.gap == pytest.approx(excess(model, X, y))
     assert fit(X, y, "sgd", epochs=700).report.iterations == 700
+    model = fit(X, y, "sgd", epochs=700, target_gap=0.05)
+    assert model.report.stopped_by == "minimum" and 0.001 < excess(model, X, y) <= 0.05
 
 
 @pytest.mark.parametrize("options", [{"solver": "gd", "lr": 0.003}, {"solver": "adam"}], ids=str)

@@ -81,8 +81,9 @@ def _stage_row(source: Source, job: _Job, position: int, out: int) -> int:
     if position + job.ahead < source.rows:
         later = _row_at(source, position + job.ahead)
         at = source.x + later * source.x_row_stride
-        if step == source.x_itemsize:
-            for line in range(at & -_LINE, at + min(d * step, _LINES_AHEAD * _LINE), _LINE):
+        if step == source.x_itemsize:  # a masked load waits even for the lines that it skips
+            end = at + min(job.width * step >> 3, _LINES_AHEAD * _LINE)
+            for line in range(at & -_LINE, end, _LINE):
                 prefetch(line)
         elif source.order:
             for j in range(d):

@@ -9,6 +9,7 @@ import torch
 from torchgd.kernels.descent import width
 from torchgd.linear.descent.blocks import MOST_WORK, Block
 from torchgd.linear.descent.engine import Engine
+from torchgd.linear.descent.error import SquaredError
 from torchgd.linear.inputs import Floats
 from torchgd.linear.source import Source
 
@@ -137,6 +138,32 @@ class Epochs:
         if done < total:
             raise _changed(total, f"{done:,}")
         return trail
+
+
+class FullPasses:
+    """Full batches without a summary. The pass that judged one epoch gives the next its gradient."""
+
+    steps = most_at_once = 1
+
+    def __init__(
+        self,
+        error: SquaredError,
+        engine: Engine,
+        start: Floats,
+        origin: Floats,
+        after_step: Callable[[Floats], bool] | None,
+    ) -> None:
+        self._error, self._engine, self._after_step = error, engine, after_step
+        self._models, self._origin = start[None], np.append(origin[: error.features], 0)
+        self.rows = error.rows
+
+    def run(self, count: int, rates: Rates) -> Floats:
+        engine, (gradient,) = self._engine, self._error(self._models)[1]
+        engine.sums = gradient - gradient[:, -1:] * self._origin
+        self._models = engine.models(engine.step(rates(engine.steps, 1)[0], 1.0))
+        if self._after_step:
+            self._after_step(self._models[0])
+        return self._models
 
 
 def _changed(rows: int, now: str) -> ValueError:

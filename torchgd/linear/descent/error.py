@@ -5,6 +5,7 @@ Models here are in the user's units, as `(..., targets, features + 1)` with the 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +19,20 @@ from torchgd.linear.reduction import column_moments, summarize_source
 from torchgd.linear.source import Source
 from torchgd.linear.summary import Summary
 
-NARROW = 256  # columns whose products cost no more than a few epochs
+NARROW = 256  # columns whose products cost no more than a dozen passes
+_COLUMNS_A_PASS = 20  # with so many, they cost as much as one
 _SMALL = 2**31  # products that take no time to speak of
 
 
-def is_narrow(source: Source) -> bool:
-    """Whether to keep the columns' products, which then stand for the rows in every full pass."""
-    d, rows = source.features, source.local if source.ranks.size == 1 else None
-    return d <= NARROW or (rows is not None and d * d * max(rows.rows, 4 * d) <= _SMALL)
+def is_narrow(source: Source, passes: float) -> bool:
+    """Whether to keep the columns' products, which then stand for the rows in every full pass.
+
+    `passes` is how many of those the caller would otherwise make.
+    """
+    d = source.features
+    if not isinstance(source, Data) or source.sparse:  # its passes are slow, or its products quick
+        return d <= NARROW
+    return d <= min(NARROW, _COLUMNS_A_PASS * passes) or d * d * max(source.rows, 4 * d) <= _SMALL
 
 
 def _without_targets(part: Data, count: int) -> Data:
@@ -40,6 +47,7 @@ class SquaredError:
     """Half the weighted mean of the squared residuals. Each evaluation is a pass over the rows."""
 
     summary: Summary | None = None
+    _last: tuple[Any, Any, Any] = None, None, None  # weights, and what their pass found
 
     def __init__(self, source: Any, reduced: Any) -> None:
         self.source, self.reduced = source, reduced
@@ -48,9 +56,9 @@ class SquaredError:
         self.features = source.features if source else len(reduced.products)
 
     @staticmethod
-    def of(source: Source) -> SquaredError:
+    def of(source: Source, passes: float = math.inf) -> SquaredError:
         """Reads the rows once, and raises on NaN and inf."""
-        if is_narrow(source):
+        if is_narrow(source, passes):
             return SummarizedError(source, summarize_source(source)[0])
         return SquaredError(source, column_moments(source))
 
@@ -64,8 +72,10 @@ class SquaredError:
 
     def _about_mean(self, weights: Floats) -> tuple[Floats, Floats]:
         """The means of `r²` and of `r·x`, for centred columns and targets."""
-        passes = map(self._pass, weights.reshape(-1, *weights.shape[-2:]))
-        squares, slopes = map(np.array, zip(*passes, strict=True))
+        single = weights.reshape(weights.shape[-2:])  # one model at a time
+        if not np.array_equal(single, self._last[0]):
+            self._last = single.copy(), *self._pass(single)
+        _, squares, slopes = self._last
         return squares.reshape(weights.shape[:-1]), slopes.reshape(weights.shape)
 
     def covary(self, weights: Floats) -> Floats:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-import torch
+from torch.optim import Optimizer
 
 from torchgd.optim.adagrad import Adagrad
 from torchgd.optim.adam import Adam
@@ -30,6 +30,22 @@ RULES: dict[str, tuple[type[FusedOptimizer], tuple[str, ...]]] = {
 """Each solver's optimizer, and those of its options that leave the objective as it is."""
 
 
+class _Unstarted(Optimizer):
+    """Skips torch's constructor, which imports its compiler."""
+
+    def __init__(self, params: Any, defaults: Any) -> None:
+        pass
+
+
+_UNSTARTED = {name: type(cls.__name__, (cls, _Unstarted), {}) for name, (cls, _) in RULES.items()}
+
+
+def rule_with(solver: str, **options: Any) -> FusedOptimizer:
+    """A solver's optimizer, which has checked its options but has no parameters to step."""
+    optimizer: FusedOptimizer = _UNSTARTED[solver]((), **options)
+    return optimizer
+
+
 @dataclass(frozen=True)
 class Plan:
     """`fit`'s arguments of the same names. None stands for "auto"."""
@@ -47,6 +63,7 @@ class Plan:
     shuffle: bool = True
     init: Any = None
     target_loss: float | None = None
+    target_gap: float | None = None
     validation: Any = None
     patience: int = 5
     callback: Callable[[Any], Any] | None = None
@@ -62,7 +79,7 @@ class Plan:
         return plan
 
     def _check(self) -> None:
-        for name in ("lr", "k", "target_loss"):
+        for name in ("lr", "k", "target_loss", "target_gap"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))
         for name in ("batch_size", "epochs", "patience"):
@@ -98,8 +115,7 @@ class Plan:
 
     @functools.cached_property
     def optimizer(self) -> FusedOptimizer:
-        """An optimizer with the rule and its options. It is never stepped."""
-        return RULES[self.solver][0]([torch.zeros(1)], **self.rule_options)
+        return rule_with(self.solver, **self.rule_options)
 
 
 _OWN = [field.name for field in fields(Plan)[4:]]

@@ -10,7 +10,7 @@ import numpy as np
 from torchgd.kernels.descent import width
 from torchgd.linear.descent import tuning
 from torchgd.linear.descent.engine import Engine
-from torchgd.linear.descent.epochs import Epochs, Rates
+from torchgd.linear.descent.epochs import Epochs, FullPasses, Rates
 from torchgd.linear.descent.error import SquaredError, SummarizedError
 from torchgd.linear.descent.gap import Gaps
 from torchgd.linear.descent.objective import Objective
@@ -38,13 +38,24 @@ def fit(
     """`l1` and `l2` have a value for each target."""
     start = first_model(plan.init, source, bias)
     validation = open_validation(plan.validation, source)
-    error = SquaredError.of(source)
+    short = plan.epochs is not None and plan.lr is not None and plan.solver != "gd"
+    error = SquaredError.of(source, int(plan.epochs or 0) + 2 if short else math.inf)
     problem = Problem(source, error.reduced, bias, standardize)
     units = np.append(problem.units, 0)
     objective = Objective(error, np.outer(l1, units), np.outer(l2, units**2), bias)
     with np.errstate(over="ignore", invalid="ignore"):  # divergence gets an error of its own
         result = _Run(plan, problem, objective, start, validation).finish()
     return source.ranks.broadcast(result)  # machines may round differently
+
+
+def _usual_batch(plan: Plan, error: SquaredError) -> int:
+    source, local = error.source, error.source.local
+    if plan.solver == "gd":
+        return int(error.rows)
+    batch = _BATCH[source.device.type]
+    if local is not None and local.sparse:  # a step takes every weight, so give it as many values
+        batch = max(batch, local.features * len(local.Y) // local.stored_values)
+    return int(max(source.ranks.gather(batch)))
 
 
 class _Run:
@@ -58,8 +69,8 @@ class _Run:
     ) -> None:
         error = objective.error
         self._plan, self._objective, self._source = plan, objective, error.source
-        usual = error.rows if plan.solver == "gd" else _BATCH[self._source.device.type]
-        self._batch = min(int(plan.batch_size or usual), error.rows)
+        self._validation = validation
+        self._batch = min(int(plan.batch_size or _usual_batch(plan, error)), error.rows)
         self._full = self._batch == error.rows
         self._smooth = self._full and not tuning.is_adaptive(plan.optimizer.defaults)
         self._anneals = plan.lr is None and plan.schedule is None and not self._smooth
@@ -72,8 +83,8 @@ class _Run:
         if start is None:
             start = self._coordinates.models(np.zeros_like(self._coordinates.units))
 
-        goal = None
-        if plan.epochs is None and plan.tol is None:
+        goal = plan.target_gap
+        if goal is None and plan.epochs is None and plan.tol is None:
             goal = _SUMMARY_GOAL if error.summary else _SMOOTH_GOAL
             goal = goal if self._full else _NOISY_GOAL
         may_recover = self._anneals or plan.schedule not in (None, "constant")
@@ -81,27 +92,31 @@ class _Run:
         self._watch = Watch(plan, gaps, validation, start, steps, goal, may_recover)
         self._epochs = self._make_epochs(start)
 
-    def _make_epochs(self, start: Floats) -> Epochs:
+    def _make_epochs(self, start: Floats) -> Epochs | FullPasses:
         plan, source, error = self._plan, self._source, self._objective.error
         counts, weight, batch, offset = [error.rows], error.weight, self._batch, 0.0
         if self._full and isinstance(error, SummarizedError):
             source, offset = error.equivalent_rows(), error.mean
             counts, weight, batch = [source.rows], source.rows, source.rows
-        elif source.ranks.size > 1:
+        elif source.ranks.size > 1 and not self._full:
             parts = source.parts() if source.local is None else [source.local]
             counts = source.ranks.gather(sum(part.rows for part in parts))
         penalties = self._objective.l1, self._objective.l2
         engine = Engine(plan.optimizer, self._coordinates, penalties, start, source.device, offset)
         seed, even = plan.seed if plan.shuffle else None, plan.lr is None
         after_step = self._watch.after_step if plan.callback_every == "step" else None
+        if self._full and error.summary is None:
+            return FullPasses(error, engine, start, self._coordinates.origin, after_step)
         return Epochs(source, engine, counts, weight, batch, seed, even, after_step)
 
     def finish(self) -> Fit:
         plan, watch, epochs = self._plan, self._watch, self._epochs
-        cycles = self._anneals and plan.epochs is None
+        cycles = self._anneals and (plan.epochs is None or plan.target_gap is not None)
         most = int(plan.epochs or self._most_epochs())
         ends = tuning.cycle_ends(epochs.steps, most) if cycles else [most]
-        alone = plan.callback is not None or self._objective.error.summary is None
+        alone = plan.callback is not None or not all(
+            each is None or each.summary for each in (self._objective.error, self._validation)
+        )
         bar: Any = track(range(ends[-1]), "epochs", self._source.progress)
         next(bar)
         for start, end in itertools.pairwise([0, *ends]):

@@ -106,4 +106,4 @@ def cycle_ends(steps: int, most_epochs: int) -> list[int]:
     """
     first = -(-_FIRST_CYCLE // steps)
     cycles = max((most_epochs // first + 1).bit_length() - 1, 1)
-    return [first * (2**cycle - 1) for cycle in range(1, cycles + 1)]
+    return [*(first * (2**cycle - 1) for cycle in range(1, cycles)), most_epochs]
