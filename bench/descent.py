@@ -69,7 +69,9 @@ def spark():
                 lambda: ours.LinearRegressionWithSGD.train(tensors, **job),
                 {
                     "torchgd, cached RDD": lambda: ours.LinearRegressionWithSGD.train(rdd, **job),
-                    "Spark, cached RDD": lambda: regression.LinearRegressionWithSGD.train(rdd, **job),
+                    "Spark, cached RDD": lambda: regression.LinearRegressionWithSGD.train(
+                        rdd, **job
+                    ),
                 },
                 lambda _, model: f"first weight {model.weights[0]:.12f}",
             )

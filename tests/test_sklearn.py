@@ -47,7 +47,9 @@ def test_sgd_takes_scikit_learns_steps_and_minimises_its_objective(rng):
         library.SGDRegressor(alpha=0.1, max_iter=150, **plain).fit(X, y)
         for library in (ours, linear_model)
     )
-    assert_near(np.r_[model.coef_, model.intercept_], np.r_[expected.coef_, expected.intercept_], 1e-9)
+    assert_near(
+        np.r_[model.coef_, model.intercept_], np.r_[expected.coef_, expected.intercept_], 1e-9
+    )
     assert model.n_iter_ == 150
 
     model = ours.SGDRegressor(penalty="elasticnet", alpha=0.5, tol=1e-6, random_state=0).fit(X, y)

@@ -19,7 +19,7 @@ from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.error import NARROW, SummarizedError
 from torchgd.linear.descent.objective import Coordinates
 from torchgd.linear.descent.plan import check_count, rule_with
-from torchgd.linear.descent.watch import DIVERGED, has_grown
+from torchgd.linear.descent.watch import DIVERGED, as_history, has_grown
 from torchgd.linear.inputs import Floats, as_array, to_host
 from torchgd.linear.modules import LinearRegression
 from torchgd.linear.reduction import column_moments, summarize_source
@@ -144,7 +144,7 @@ def _descend(
         if settled or not math.isfinite(size):
             break
     if has_grown(loss := draws.loss(model), first_loss):
-        history = np.rec.fromarrays([np.array([*losses[1:], loss])], names="loss")
+        history = as_history({"loss": [*losses[1:], loss]})
         raise DivergenceError(
             f"the loss went from {first_loss:.3g} to {loss:.3g} at step={step:g}; "
             f"try step={min(draws.safe_step, step / 2):.2g}, or scale the features",

@@ -71,7 +71,7 @@ def take_step(
 
     A rule's L1 threshold follows `clip` too, which is how each weight gets a penalty of its own.
     """
-    return update(value, mean * gain + value * decay, state, h, factors)  # type: ignore[no-any-return]
+    return update(value, mean * gain + value * decay, state, h, factors)
 
 
 def step_of(rule: Rule) -> Any:

@@ -55,12 +55,12 @@ def _number(address: int, itemsize: int) -> float:
 
 @helper
 def _integer(address: int, itemsize: int, i: int) -> int:
-    return pointer(address, np.int64)[i] if itemsize == 8 else pointer(address, np.int32)[i]  # type: ignore[no-any-return]
+    return pointer(address, np.int64)[i] if itemsize == 8 else pointer(address, np.int32)[i]
 
 
 @helper
 def _row_at(source: Source, position: int) -> int:
-    return pointer(source.order, np.int64)[position] if source.order else position  # type: ignore[no-any-return]
+    return pointer(source.order, np.int64)[position] if source.order else position
 
 
 @helper
@@ -117,7 +117,7 @@ def _dot(a: int, b: int, size: int) -> float:
     products = lanes.zeros()
     for j in range(0, size, _BYTES):
         products += lanes.load(a + j) * lanes.load(b + j)
-    return lanes.total(products)  # type: ignore[no-any-return]
+    return lanes.total(products)
 
 
 @helper

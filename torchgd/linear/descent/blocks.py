@@ -38,7 +38,7 @@ class Block:
 
     def __init__(self, data: Data, backend: Any) -> None:
         self.size, self.device = data.rows, data.device
-        self._arrays = [data.X, data.Y, data.weights]
+        self._arrays: list[Any] = [data.X, data.Y, data.weights]
         self._index: Any = data.index
         self._numpy, self.converts = backend.NUMPY, False
         row_work = (data.stored_values // len(data.Y) + 16) * data.targets

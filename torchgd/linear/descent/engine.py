@@ -38,7 +38,7 @@ class Engine:
     ) -> None:
         (l1, l2), (k, columns) = penalties, start.shape
         self.backend, self._device = blocks.backend_for(device, columns - 1), device
-        self._coordinates, self._method = coordinates, method_of(optimizer, l1.any())
+        self._coordinates, self._method = coordinates, method_of(optimizer, bool(l1.any()))
         self.steps = 0
 
         units = coordinates.scale * coordinates.units

@@ -23,12 +23,16 @@ class Shape(NamedTuple):
     size: int  # how many values move, for each target
 
 
-def measure(objective: Objective, coordinates: Coordinates, batch: int) -> Shape:
+def measure(
+    objective: Objective, coordinates: Coordinates, batch: int, longest: float | None = None
+) -> Shape:
+    """`longest` is the largest square of a row in these coordinates, if that is known."""
     error, units = objective.error, coordinates.units.max(0)
     full = batch >= error.rows
-    longest = 0.0 if full else error.extremes(coordinates.origin, units**2)[1]
+    if longest is None:
+        longest = 0.0 if full else error.extremes(coordinates.origin, units**2)[1]
     curvature = objective.curvature(coordinates, 0.05 if full else 0.3)
-    return Shape(curvature or 1.0, longest / batch, max(np.count_nonzero(units), 1))
+    return Shape(curvature or 1.0, longest / batch, int(np.count_nonzero(units)) or 1)
 
 
 def tame(objective: Objective, scaled: Coordinates, batch: int) -> tuple[Coordinates, Shape]:
@@ -41,12 +45,12 @@ def tame(objective: Objective, scaled: Coordinates, batch: int) -> tuple[Coordin
     if batch >= error.rows:
         return scaled, measure(objective, scaled, batch)
     peaks, longest = error.extremes(scaled.origin, units.max(0) ** 2)
-    size = max(np.count_nonzero(units.max(0)), 1)
-    limit = max(_PEAK_SQUARE * peaks[-1], batch, size)
-    if (peaks * units**2 > limit).any():
-        scaled = scaled._replace(units=units / np.sqrt(np.maximum(peaks * units**2 / limit, 1)))
-        return scaled, measure(objective, scaled, batch)
-    return scaled, Shape(objective.curvature(scaled, 0.3) or 1.0, longest / batch, size)
+    limit = max(_PEAK_SQUARE * peaks[-1], batch, int(np.count_nonzero(units.max(0))))
+    excess = peaks * units**2 / limit
+    if excess.max() <= 1:
+        return scaled, measure(objective, scaled, batch, longest)
+    tamed = scaled._replace(units=units / np.sqrt(np.maximum(excess, 1)))
+    return tamed, measure(objective, tamed, batch)
 
 
 def is_adaptive(options: dict[str, Any]) -> bool:

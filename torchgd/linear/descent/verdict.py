@@ -33,7 +33,12 @@ def conclude(plan: Plan, watch: Watch, noisy: bool) -> Fit:
         report.history.loss[-1] = losses.sum()
     (gap,) = gaps(model[None], losses[None], gradient[None], _NEAR).tolist()
 
-    asked_for = validated or report.stopped_by in ("target_loss", "minimum", "validation", "callback")
+    asked_for = validated or report.stopped_by in (
+        "target_loss",
+        "minimum",
+        "validation",
+        "callback",
+    )
     # A small gradient proves nothing on ill-conditioned data, but a perfect fit needs no more.
     asked_for |= (
         report.stopped_by == "tol" and losses.sum() < _ALL_BUT_EXACT * objective.empty.sum()

@@ -21,6 +21,10 @@ def has_grown(loss: Any, first_loss: float, factor: float = _GROWTH) -> Any:
     return np.logical_not(loss <= factor * first_loss + np.finfo(np.float64).tiny)
 
 
+def as_history(columns: dict[str, Any]) -> Any:
+    return np.rec.fromarrays(list(columns.values()), [(name, np.float64) for name in columns])
+
+
 class Snapshot(NamedTuple):
     """What a callback gets. The tensors are its own to keep."""
 
@@ -60,15 +64,15 @@ class Watch:
 
         error = objective.error
         at_zero = (error.variances + error.mean**2)[error.features :] / 2
-        self.losses, self.gradient = objective(start) if start.any() else (at_zero, start)
+        self.losses: Floats = objective(start)[0] if start.any() else at_zero
+        self.gradient = start  # until an epoch has been seen
         self._last_losses = [float(self.losses.sum())]
         self.first_loss = max(self._last_losses[0], at_zero.sum())
 
     @property
     def history(self) -> Any:
         names = self._parts[0]
-        columns = [np.concatenate([part[name] for part in self._parts]) for name in names]
-        return np.rec.fromarrays(columns, names=list(names))
+        return as_history({n: np.concatenate([part[n] for part in self._parts]) for n in names})
 
     @property
     def diverged(self) -> bool:
