@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-import torch
+from torch.optim import Optimizer
 
 from torchgd.optim.adagrad import Adagrad
 from torchgd.optim.adam import Adam
@@ -31,6 +30,22 @@ RULES: dict[str, tuple[type[FusedOptimizer], tuple[str, ...]]] = {
 """Each solver's optimizer, and those of its options that leave the objective as it is."""
 
 
+class _Unstarted(Optimizer):
+    """Skips torch's constructor, which imports its compiler."""
+
+    def __init__(self, params: Any, defaults: Any) -> None:
+        pass
+
+
+_UNSTARTED = {name: type(cls.__name__, (cls, _Unstarted), {}) for name, (cls, _) in RULES.items()}
+
+
+def rule_with(solver: str, **options: Any) -> FusedOptimizer:
+    """A solver's optimizer, which has checked its options but has no parameters to step."""
+    optimizer: FusedOptimizer = _UNSTARTED[solver]((), **options)
+    return optimizer
+
+
 @dataclass(frozen=True)
 class Plan:
     """`fit`'s arguments of the same names. None stands for "auto"."""
@@ -48,6 +63,7 @@ class Plan:
     shuffle: bool = True
     init: Any = None
     target_loss: float | None = None
+    target_gap: float | None = None
     validation: Any = None
     patience: int = 5
     callback: Callable[[Any], Any] | None = None
@@ -58,17 +74,17 @@ class Plan:
         given = _given(options)
         own = {name: given.pop(name) for name in _OWN if name in given}
         refuse_unused(solver, {name: given[name] for name in given.keys() - RULES[solver][1]})
-        plan = cls(solver, tol, _whole("seed", seed, least=0), given, **own)
+        plan = cls(solver, tol, check_count("seed", seed, least=0), given, **own)
         plan._check()
         return plan
 
     def _check(self) -> None:
-        for name in ("lr", "k", "target_loss"):
+        for name in ("lr", "k", "target_loss", "target_gap"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))
         for name in ("batch_size", "epochs", "patience"):
             if getattr(self, name) is not None:
-                _whole(name, getattr(self, name), least=1)
+                check_count(name, getattr(self, name), least=1)
         if self.solver == "gd" and (self.batch_size or not self.shuffle):
             raise ValueError(
                 "batch_size and shuffle are not used by solver='gd', which takes the full batch; "
@@ -89,12 +105,17 @@ class Plan:
             )
         if self.callback is None and self.callback_every == "step":
             raise ValueError("callback_every is not used without a callback")
-        self.optimizer  # noqa: B018  (it checks the rule's options)
+        if self.optimizer.defaults.get("eps") == 0:  # which also checks the rule's options
+            raise ValueError("eps must be above 0: a constant column has no gradient to divide by")
+        if (
+            self.optimizer.defaults.get("momentum", 0) >= 1
+            or self.rule_options.get("dampening") == 1
+        ):
+            raise ValueError("momentum and dampening must be below 1")
 
     @functools.cached_property
     def optimizer(self) -> FusedOptimizer:
-        """An optimizer with the rule and its options. It is never stepped."""
-        return RULES[self.solver][0]([torch.zeros(1)], **self.rule_options)
+        return rule_with(self.solver, **self.rule_options)
 
 
 _OWN = [field.name for field in fields(Plan)[4:]]
@@ -117,7 +138,7 @@ def refuse_unused(solver: str, options: dict[str, Any]) -> None:
         raise ValueError(f"{name} is not used by solver={solver!r}")
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def check_count(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return operator.index(value)
+    return int(value)
