@@ -13,6 +13,7 @@ import torch
 from peers import compare, compare_lasso, peak_bytes
 from scipy import sparse
 from sklearn import linear_model
+from sklearn.feature_extraction.text import TfidfTransformer
 
 import torchgd
 from torchgd.bench.timing import describe
@@ -42,9 +43,22 @@ def one_hot(rows, levels):
     return X, X @ rng.standard_normal(X.shape[1]) + rng.standard_normal(rows)
 
 
+def tf_idf(rows, words, length=100):
+    """Documents of words whose frequencies fall as 1, 1/2, 1/3, …"""
+    rng = np.random.default_rng(0)
+    shares = 1 / np.arange(1, words + 1)
+    places = (
+        np.arange(rows).repeat(length),
+        rng.choice(words, rows * length, p=shares / shares.sum()),
+    )
+    counts = sparse.csr_array((np.ones(rows * length), tuple(np.int32(places))), (rows, words))
+    X = TfidfTransformer().fit_transform(counts)
+    return X, X @ rng.standard_normal(words) + rng.standard_normal(rows) / 3
+
+
 def lasso(layout="csc"):
     X, y = make_data(20_000, 500_000, 2_000_000, layout)
-    for share in (0.3, 0.1, 0.02):
+    for share in (0.3, 0.1):
         l1 = share * np.abs((y - y.mean()) @ X).max() / len(y)
         title = f"lasso, {X.shape}, 2M non-zeros as {layout}, l1 = {share} of the largest useful"
         compare_lasso(title, X, y, l1, lambda array: array, rounds=3)
@@ -61,6 +75,7 @@ def least_squares():
     cases = {
         "one-hot, 5 variables": one_hot(1_000_000, (3, 7, 50, 140, 300)),
         "one-hot, 3 variables": one_hot(1_000_000, (7, 1000, 20_000)),
+        "tf-idf": tf_idf(20_000, 100_000),
         "random": make_data(200_000, 1000, 4_000_000, "csr"),
         "random, many columns": make_data(200_000, 20_000, 2_000_000, "csr"),
         "random, wide": make_data(20_000, 500_000, 2_000_000, "csr"),

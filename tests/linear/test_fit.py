@@ -229,6 +229,8 @@ def test_fitted_models_of_every_release_load(runs):
         model.load_state_dict(run["model"])
         assert_close(model.predict(torch.eye(2)), run["predicted"])
         assert_close(model.penalty(), run["penalty"])
+        for names in ("feature_names", "target_names"):
+            assert list(getattr(model, names) or ()) == run.get(names, [])
 
 
 def test_score_equals_scikit_learn(rng, place):

@@ -224,6 +224,10 @@ def test_memory_follows_the_non_zeros(penalties, rng):
     assert peak < 30e6  # of 1,600 MB when dense
     assert model.report.converged
     assert score > 0.5
+    w, residuals = host(model.weight)[0], y - model.predict(X)
+    slopes = residuals @ X / len(y) - model.l2 * w  # the conditions for a minimum
+    assert np.abs(slopes - model.l1 * np.sign(w))[w != 0].max() < 1e-9
+    assert np.abs(slopes).max() < model.l1 + 1e-9
 
 
 def test_what_cannot_fit_is_refused_with_its_size():

@@ -3,9 +3,12 @@
 `X` is passed as its columns' starts, its entries' rows and their values.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
+import numpy as np
+import torch
+from numba import types
 
 from torchgd.kernels.coordinates import (
     SWEEPS_A_CHECK,
@@ -13,9 +16,12 @@ from torchgd.kernels.coordinates import (
     damping_after,
     relative_gap,
 )
-from torchgd.kernels.native import compile_cached, helper
+from torchgd.kernels.host_rows import address_of
+from torchgd.kernels.native import compile_cached, helper, pointer, tuple_reader
+from torchgd.kernels.threads import parallel_for
 from torchgd.kernels.vectors import dot
 
+_THREAD_WORK = 2**16  # entries that make a thread worth waking
 _VECTOR = "f8[::1]"
 _STARTS, _ROWS, _VALUES = (f"Array({kind}, 1, 'C', readonly=True)" for kind in ("u8", "u4", "f8"))
 
@@ -82,7 +88,49 @@ def _correlate(
 
 weigh = _compile(_weigh, "void", _VECTOR, _VECTOR, "f8[:, ::1]")
 times = _compile(_times, "void", *[_VECTOR] * 4)
-correlate = _compile(_correlate, "void", *[_VECTOR] * 4)
+_correlate_serially = _compile(_correlate, "void", *[_VECTOR] * 4)
+
+
+class _Job(NamedTuple):
+    starts: int
+    rows: int
+    values: int
+    centre: int
+    residual: int
+    out: int
+    drift: int  # one float64: `roots·residual`
+    cuts: int  # the first column of each thread, and the end of the last
+
+
+_read_job = tuple_reader(_Job, types.int64, types.int64)
+
+
+def _correlate_parts(first_part: int, last_part: int, address: int) -> None:
+    job, double = _read_job(address), np.float64
+    starts, rows = pointer(job.starts, np.uint64), pointer(job.rows, np.uint32)
+    values, centre = pointer(job.values, double), pointer(job.centre, double)
+    residual, out = pointer(job.residual, double), pointer(job.out, double)
+    drift, cuts = pointer(job.drift, double)[0], pointer(job.cuts, np.int64)
+    for j in range(cuts[first_part], cuts[last_part]):
+        out[j] = _column_dot(starts, rows, values, j, residual) - drift * centre[j]
+
+
+_parts_kernel = compile_cached(numba.cfunc, _correlate_parts, "void(int64, int64, int64)")
+
+
+def correlate(starts: Any, rows: Any, values: Any, roots: Any, centre: Any, residual: Any) -> Any:
+    """`Aᵀ·residual`. Threads get equal shares of the entries."""
+    out, residual = np.empty(len(centre)), np.ascontiguousarray(residual)
+    parts = min(torch.get_num_threads(), len(values) // _THREAD_WORK + 1)
+    if parts == 1:
+        _correlate_serially(starts, rows, values, roots, centre, residual, out)
+        return out
+    drift = np.array([np.einsum("i,i", roots, residual)])
+    cuts = np.searchsorted(starts, np.arange(parts + 1, dtype=np.uint64) * len(values) // parts)
+    cuts[-1] = len(out)
+    words = np.array([*map(address_of, (starts, rows, values, centre, residual, out, drift, cuts))])
+    parallel_for(parts, 1, _parts_kernel.address, address_of(words))
+    return out
 
 
 def _descend(
@@ -109,7 +157,7 @@ def _descend(
         residual[i] = y[i] - residual[i]
     sweeps = 0
     while True:
-        correlate(starts, rows, values, roots, centre, residual, slopes)
+        _correlate_serially(starts, rows, values, roots, centre, residual, slopes)
         gap = relative_gap(w, slopes, diagonal, dot(residual, residual), total, l1, l2)
         if gap <= tol or sweeps >= most_sweeps:
             return gap, sweeps

@@ -1,9 +1,10 @@
 """Conjugate gradients for least squares, on columns that are known only by their products."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from torchgd.kernels.loading import load
 from torchgd.linear.dense import EPS
 from torchgd.linear.inputs import Floats
 
@@ -21,43 +22,38 @@ def inner(a: Floats, b: Floats) -> float:
 def conjugate_gradients(
     A: Operator,
     y: Floats,
-    push: Any,
+    push: Floats | None,
     l2: float,
     ease: Floats,
-    conditioner: Any,
+    scaled: bool,
     enough: float,
     most: int,
     noise: float = EPS,
 ) -> tuple[Floats, float, int]:
     """Minimise `‖y − A·w‖²/2 + (l2/2)·‖w‖² − push·w` from zero. Returns `w`, slope and iterations.
 
-    `ease` is one over each column's squared length, or zero to leave the column out. The run ends
-    once the slope along every column at unit length is within `enough`, or after `most` iterations.
-    It also ends on a direction that `A` shrinks to the `noise` of its entries, and then returns
-    the point from before it began to follow that.
+    `ease` is one over each column's squared length, or zero to leave the column out. If `scaled`,
+    it also preconditions. The run ends once the slope along every column at unit length is within
+    `enough`, or after `most` iterations. It also ends on a direction that `A` shrinks to the
+    `noise` of its entries, and then returns the point from before it began to follow that.
     """
+    vectors = load("directions")
     residual, w, direction = y.copy(), np.zeros(len(ease)), np.zeros(len(ease))
-    squares = np.divide(1, ease, out=np.zeros(len(ease)), where=ease > 0)
     best, least, previous = w, np.inf, np.inf
     for iteration in range(most + 1):
-        slopes = A.correlate(residual)
-        if l2:
-            slopes -= l2 * w
+        step = A.correlate(residual)
         if push is not None:
-            slopes += push
-        steepest = float((slopes * slopes * ease).max()) ** 0.5
+            step += push
+        steepest, fall = vectors.weigh_slopes(step, w, l2, ease, scaled)
         if steepest <= enough or iteration == most:
             break
         if steepest < least:
             best, least = w, steepest
-        eased = slopes * conditioner
-        fall = inner(slopes, eased)
-        direction *= fall / previous
-        direction += eased
+        plain, unit = vectors.turn(direction, fall / previous, step, ease)
         image, previous = A.times(direction), fall
-        curvature = inner(image, image) + (l2 and l2 * inner(direction, direction))
-        if curvature <= noise**2 * inner(direction * squares, direction):
+        curvature = inner(image, image) + l2 * plain
+        if curvature <= noise**2 * unit:
             return best, 0.0, iteration
-        w = w + fall / curvature * direction
+        w = np.add(w, np.multiply(direction, fall / curvature, out=step), out=step)
         residual -= fall / curvature * image
     return w, steepest, iteration

@@ -94,6 +94,8 @@ class Data(Source):
         keep_csc: bool = False,
     ) -> Data | None:
         """Likewise for a batch or a shard, which may have no row with weight."""
+        if y is None:
+            raise ValueError("y is missing, and X is not an iterable of (X, y) batches")
         home = X.device if isinstance(X, Tensor) else CPU
         X, feature_names = as_features(X, names.feature_names if names else None, start)
         X = X.tocsr() if is_sparse(X) and not keep_csc else X

@@ -22,7 +22,7 @@ _MOST_PROJECTIONS = 50
 
 def solve(problem: Problem, form: SparseForm, targets: Index, l2: float) -> Solution:
     """The minimiser of least norm, or a warning. The rank is not found."""
-    solver = _Solver(form, problem.live, l2, ROUNDINGS * problem.data.rounding)
+    solver = _Solver(form.both_ways(), problem.live, l2, ROUNDINGS * problem.data.rounding)
     weights = np.array([solver.shortest(form.Y[t]) for t in targets])
     errors = [form.target(t).errors(w[None])[0] for t, w in zip(targets, weights, strict=True)]
     warning = None
@@ -43,6 +43,7 @@ def solve(problem: Problem, form: SparseForm, targets: Index, l2: float) -> Solu
 def ridge_walk(form: SparseForm, values: Floats) -> Iterator[Floats]:
     """One target's weights for each penalty, each from the last, closely enough to compare them."""
     live, w = np.flatnonzero(form.diagonal), np.zeros(len(form.diagonal))
+    form = form.both_ways()
     for l2 in values.tolist():
         solver = _Solver(form, live, l2, 0.0)
         w = solver.improve(w, form.Y[0], l2, not solver.prefers_plain, _ROUGH)[0]
@@ -87,7 +88,7 @@ class _Solver:
             -l2 * w if l2 and w.any() else None,
             l2,
             self._ease,
-            self._ease if scaled else np.sign(self._ease),
+            scaled,
             enough,
             MOST_ITERATIONS,
             0.0 if l2 else self._noise,

@@ -61,7 +61,7 @@ class _Group(Ranks):
 
     def __init__(self, group: Any) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
-        self._device = "cpu" if "gloo" in dist.get_backend_config(group) else "cuda"
+        self._device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
         self._failed = False  # and every rank knows
 
     def sum(self, values: Floats) -> Floats:

@@ -6,12 +6,14 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torchgd.kernels.loading import load
 from torchgd.linear.conjugate import conjugate_gradients
 from torchgd.linear.data import Index
 from torchgd.linear.inputs import Floats
 
+_WORTH_THREADS = 2**17  # entries
 _NEWTON_TOL = 1e-9  # of the slopes that a step begins with
 
 
@@ -29,6 +31,14 @@ class Columns(NamedTuple):
         rows = rows.view(np.uint32) if rows.itemsize == 4 else rows.astype(np.uint32)
         values = np.require(matrix.data, np.float64, ["C", "A"])
         return cls(matrix.indptr.astype(np.uint64), np.ascontiguousarray(rows), values)
+
+    def transposed(self, height: int) -> Columns:
+        from scipy import sparse
+
+        narrow = max(len(self.values), len(self.starts), height) < 2**31
+        rows = self.rows.view(np.int32) if narrow else self.rows.astype(np.int64)
+        arrays = self.values, rows, self.starts.astype(rows.dtype)
+        return Columns.of(sparse.csr_array(arrays, (len(self.starts) - 1, height)))
 
     def take(self, chosen: Index) -> Columns:
         firsts = self.starts.view(np.int64)[chosen]
@@ -49,14 +59,13 @@ class SparseForm(NamedTuple):
     cross: Floats
     totals: Floats
     diagonal: Floats
+    transpose: Columns | None = None  # of `X`, from `both_ways`
 
     @classmethod
     def of(
         cls, X: Columns, roots: Floats, centre: Floats, means: Floats, Y: Floats, diagonal: Floats
     ) -> SparseForm:
-        cross = np.empty((len(Y), len(centre)))
-        for y, out in zip(Y, cross, strict=True):
-            load("sparse_columns").correlate(*X, roots, centre, y, out)
+        cross = np.array([load("sparse_columns").correlate(*X, roots, centre, y) for y in Y])
         return cls(X, roots, centre, means, Y, cross, np.einsum("ij,ij->i", Y, Y), diagonal)
 
     def moved(self, distance: Floats) -> SparseForm:
@@ -72,6 +81,7 @@ class SparseForm(NamedTuple):
             means=self.means / units,
             cross=self.cross / units,
             diagonal=self.diagonal / units**2,
+            transpose=None,
         )
 
     def target(self, t: int) -> SparseForm:
@@ -85,17 +95,24 @@ class SparseForm(NamedTuple):
             means=self.means[chosen],
             cross=self.cross.take(chosen, 1),
             diagonal=self.diagonal[chosen],
+            transpose=None,
         )
 
+    def both_ways(self) -> SparseForm:
+        """With a copy by rows, on which threads can share `times`, if that is worth having."""
+        if torch.get_num_threads() == 1 or len(self.X.values) < _WORTH_THREADS:
+            return self
+        return self._replace(transpose=self.X.transposed(len(self.roots)))
+
     def times(self, w: Floats) -> Floats:
+        if self.transpose:
+            return load("sparse_columns").correlate(*self.transpose, self.centre, self.roots, w)
         out = np.empty(len(self.roots))
         load("sparse_columns").times(*self.X, self.roots, self.centre, w, out)
         return out
 
     def correlate(self, residual: Floats) -> Floats:
-        out = np.empty(len(self.centre))
-        load("sparse_columns").correlate(*self.X, self.roots, self.centre, residual, out)
-        return out
+        return load("sparse_columns").correlate(*self.X, self.roots, self.centre, residual)
 
     def errors(self, weights: Floats) -> Floats:
         """The value for each row of `weights`, for a single target."""
@@ -112,7 +129,7 @@ class SparseForm(NamedTuple):
         ease = 1 / (self.diagonal + l2)
         enough = _NEWTON_TOL * np.sqrt((right * right * ease).max())
         zero, most = np.zeros(len(self.roots)), self._newton_iterations()
-        return conjugate_gradients(self, zero, right, l2, ease, ease, enough, most)[0]
+        return conjugate_gradients(self, zero, right, l2, ease, True, enough, most)[0]
 
     def _newton_iterations(self) -> int:
         """A few, since a step's signs may be wrong; or as many as take next to no time."""
