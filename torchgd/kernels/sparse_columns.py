@@ -53,7 +53,7 @@ def _weigh(starts: Any, rows: Any, values: Any, roots: Any, out: Any, moments: A
         moments[0, j], moments[1, j], moments[2, j] = shift, mean, variance
 
 
-@helper
+@helper(fastmath={"reassoc", "contract"})
 def _column_dot(starts: Any, rows: Any, values: Any, j: int, vector: Any) -> float:
     total = 0.0
     for entry in range(starts[j], starts[j + 1]):

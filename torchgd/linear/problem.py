@@ -215,4 +215,4 @@ class Problem:
         weights = weights / self.units
         if not self.bias:
             return weights, np.zeros(weights.shape[:-1])
-        return weights, self.mean[d:][targets] - weights @ self.mean[:d]
+        return weights, self.mean[d:][targets] - np.einsum("...j,j", weights, self.mean[:d])
