@@ -59,6 +59,7 @@ def spark():
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     X, y = make_data(200_000, 50)
     settings = SparkConf().set("spark.ui.enabled", "false").set("spark.log.level", "ERROR")
+    settings.set("spark.ui.showConsoleProgress", "false")
     with SparkContext("local[2]", conf=settings) as context:
         rdd = context.parallelize(list(map(regression.LabeledPoint, y, X)), 2).cache()
         tensors, ours = (torch.from_numpy(X), torch.from_numpy(y)), torchgd.spark

@@ -71,7 +71,8 @@ def measure(
             "near": lambda: fit(X, y, epochs=1000, target_loss=_NEAR * optimum).report,
             "loop": lambda: autograd_fit(X, y, rule, lr, batch, drawn, loop_epochs),
         },
-        1 if quick else 3,
+        rounds=1 if quick else 3,
+        pause=0 if quick else 0.15,
     )
     (seconds, _), (near_seconds, report), (loop_seconds, expected) = timed.values()
     same = fit(X[order], y[order], epochs=1, shuffle=False) if size else timed["fit"][1]
