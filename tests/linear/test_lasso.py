@@ -135,6 +135,7 @@ def test_the_default_path_runs_from_empty_to_free_on_unscaled_columns(penalty, r
 @pytest.mark.parametrize("standardize", [True, False])
 def test_few_weights_among_many_columns(l1, bias, standardize, rng, place, monkeypatch):
     monkeypatch.setattr("torchgd.linear.screening._LEAST_COLUMNS", 0)
+    monkeypatch.setattr("torchgd.linear.screening._FIRST_SHARE", 1 / 4)
     X, Y = correlated(rng, 600, 120, targets=(2,))
     X[:, 7], s = 0.1, rng.integers(0, 5, 600)
     widths, raw_sums = [], summary._raw_sums

@@ -1,9 +1,12 @@
 """pandas and Polars frames: their columns' names and types. Neither library is imported here."""
 
+import json
 import sys
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 
 Names: TypeAlias = tuple[str, ...]
 _NAMES_SHOWN = 5
@@ -46,6 +49,19 @@ def by_name(values: Any, wanted: Names | None, name: str) -> tuple[Any, Names | 
 def listed(names: Any) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {more} more" if more > 0 else "")
+
+
+def encode_names(names: Names | None, device: torch.device) -> Tensor | None:
+    """As the bytes of a JSON list, for a state dict."""
+    if names is None:
+        return None
+    return torch.frombuffer(bytearray(json.dumps(names), "ascii"), dtype=torch.uint8).to(device)
+
+
+def decode_names(saved: Tensor | None) -> Names | None:
+    if saved is None:
+        return None
+    return tuple(json.loads(saved.to("cpu", torch.uint8).numpy().tobytes()))
 
 
 def frame_to_array(values: Any, name: str) -> Any:

@@ -1,6 +1,5 @@
 """Linear models as `nn.Module`s."""
 
-import json
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torchgd.linear import fitting, prediction
 from torchgd.linear.descent.plan import RULES
 from torchgd.linear.feed import open_source
-from torchgd.linear.frames import Names, by_name, library_of
+from torchgd.linear.frames import Names, by_name, decode_names, encode_names, library_of
 from torchgd.linear.inputs import (
     as_array,
     as_features,
@@ -108,12 +107,12 @@ class LinearRegression(nn.Module):
     @property
     def feature_names(self) -> Names | None:
         """The columns of the frame that was fitted. Other frames are matched to them by name."""
-        return _decode_names(self.feature_names_json)
+        return decode_names(self.feature_names_json)
 
     @property
     def target_names(self) -> Names | None:
         """Likewise for a frame of several targets."""
-        return _decode_names(self.target_names_json)
+        return decode_names(self.target_names_json)
 
     def forward(self, X: Tensor) -> Tensor:
         """Predictions of shape `(..., out_features)`, as `nn.Linear` gives."""
@@ -245,13 +244,9 @@ class LinearRegression(nn.Module):
                 "callback": callback,
             }
             method = fitting.choose_solver(solver, self.l1, self.l2, cv, tol, seed, options)
-            settings: dict[str, Any] = {
-                "solver": solver,
-                "l1": self.l1,
-                "l2": self.l2,
-                "bias": self.bias is not None,
-            }
-            settings |= {"standardize": standardize, "cv": cv, "tol": tol, "seed": seed, **options}
+            common: dict[str, Any] = {"cv": cv, "tol": tol, "seed": seed}
+            common |= {"bias": self.bias is not None, "standardize": standardize}
+            settings = {"solver": solver, "l1": self.l1, "l2": self.l2, **common, **options}
             data = open_source(
                 X,
                 y,
@@ -264,17 +259,7 @@ class LinearRegression(nn.Module):
             )
             if misfit := self._misfit((data.targets, data.features)):
                 raise ValueError(misfit)
-            fit = fitting.fit(
-                data,
-                method,
-                self.l1,
-                self.l2,
-                bias=self.bias is not None,
-                standardize=standardize,
-                cv=cv,
-                tol=tol,
-                seed=seed,
-            )
+            fit = fitting.fit(data, method, self.l1, self.l2, **common)
         if fit.warning:
             warnings.warn(fit.warning, ConvergenceWarning, stacklevel=2)
         self._adopt(fit, data)
@@ -290,8 +275,8 @@ class LinearRegression(nn.Module):
                 if isinstance(getattr(self, name), str):
                     chosen = to_host(getattr(fit.report, name))
                     extras[f"chosen_{name}"] = data.result(chosen).view(-1)
-            extras["feature_names_json"] = _encode_names(data.feature_names, data.home)
-            extras["target_names_json"] = _encode_names(data.target_names, data.home)
+            extras["feature_names_json"] = encode_names(data.feature_names, data.home)
+            extras["target_names_json"] = encode_names(data.target_names, data.home)
         for param, values in zip((self.weight, self.bias), fitted, strict=True):
             if param is not None:
                 param.grad, param.data = None, values
@@ -402,18 +387,6 @@ class LinearRegression(nn.Module):
                 )
             self.report = self._statistics = None
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _encode_names(names: Names | None, device: torch.device) -> Tensor | None:
-    if names is None:
-        return None
-    return torch.frombuffer(bytearray(json.dumps(names), "ascii"), dtype=torch.uint8).to(device)
-
-
-def _decode_names(saved: Tensor | None) -> Names | None:
-    if saved is None:
-        return None
-    return tuple(json.loads(saved.to("cpu", torch.uint8).numpy().tobytes()))
 
 
 class Ridge(LinearRegression):

@@ -1,8 +1,6 @@
 """Solutions along a falling sequence of penalties, and the sequences that are used by default."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -19,15 +17,24 @@ _WORTH_A_SPECTRUM = 4  # distinct penalties
 
 
 def walk(
-    form: Form, w: Floats, l1: Any, l2: Any, tol: float, progress: bool | None = False
-) -> Iterator[float]:
-    """Take one target's `w` through the solutions as `l1` or `l2` runs through an array.
+    form: Form, w: Floats, pairs: Floats, tol: float, progress: bool | None = False
+) -> tuple[Floats, float]:
+    """One target's solutions for `pairs` of `l1` and `l2`, and their worst duality gap.
 
-    Yields the duality gap at each.
+    Each starts from the last. `w` is the first start, and is left as the last solution.
     """
-    pairs: list[tuple[float, float]] = np.stack(np.broadcast_arrays(l1, l2), axis=1).tolist()
-    for pair in track(pairs, "path", progress):
-        yield lasso.minimise(form, w, *pair, tol).gap
+    weights, worst = np.empty((len(pairs), len(w))), 0.0
+    for i, (l1, l2) in enumerate(track(pairs.tolist(), "path", progress)):
+        worst = max(worst, lasso.minimise(form, w, l1, l2, tol).gap)
+        weights[i] = w
+    return weights, worst
+
+
+def as_pairs(penalty: str, values: Floats, other: float) -> Floats:
+    """Rows `(l1, l2)`, in which one `penalty` runs through `values`."""
+    pairs = np.full((len(values), 2), other, np.float64)
+    pairs[:, int(penalty == "l2")] = values
+    return pairs
 
 
 def ridge_fits(problem: Problem, l2: Floats) -> tuple[Floats, Floats, str | None]:
@@ -59,13 +66,12 @@ def lasso_fits(
     data, gap = problem.data, 0.0
     closed = (values == 0) & (penalty == "l1")
     order = np.argsort(-values, kind="stable")[: len(values) - closed.sum()]
-    pair: tuple[Any, Any] = (values[order], other) if penalty == "l1" else (other, values[order])
+    pairs = as_pairs(penalty, values[order], other)
     weights = np.zeros((len(values), data.targets, data.features))
     for t in range(data.targets):
-        w = np.zeros(data.features)
-        steps = walk(problem.form.target(t), w, *pair, tol, data.progress)
-        for i, reached in zip(order, steps, strict=True):
-            weights[i, t], gap = w, max(gap, reached)
+        start = np.zeros(data.features)
+        weights[order, t], reached = walk(problem.form.target(t), start, pairs, tol, data.progress)
+        gap = max(gap, reached)
     (weights, biases), warning = problem.model(weights), lasso.shortfall(gap, tol)
     if closed.any():
         solution = closed_form.solve(problem, other)

@@ -49,21 +49,14 @@ class RunningFactor:
         """The factor of the centred rows, and their moments."""
         if self._seen is None:
             return None
-        if found := self._of_products(self._products, self._squares, np.inf):
-            self._factors.append(found[0])
-        else:  # no column has varied in the sum
-            d = len(self._products)
-            self._factors.append(
-                Factor(np.zeros((1, d)), 0 * self._squares[None, d:], self._squares[d:])
-            )
-        return stack(self._factors, self._device), self._seen
+        found = self._of_products(self._products, self._squares, np.inf)
+        assert found
+        return stack([*self._factors, found[0]], self._device), self._seen
 
     def _stays_good(self, more_products: Floats, squares: Floats) -> bool:
         d = len(more_products)
-        if not squares[:d].any():
-            return True
         found = self._of_products(self._products + more_products, squares, _LIMIT)
-        if found is None:
+        if found is None or not self._serves(found[0]):
             return False
         # More rows only add curvature, so the sum stays good until its squares outgrow this room.
         factor, condition = found
@@ -76,11 +69,14 @@ class RunningFactor:
     ) -> tuple[Factor, float] | None:
         """A factor with these sums, and its condition, if that is within `limit`."""
         live, lengths, gram = _at_unit_length(products, squares)
-        triangle = Triangle.of_products(gram, self._device, limit) if len(live) else None
+        if not len(live):
+            d = len(products)
+            return Factor(products[:0, :d], products[:0, d:], squares[d:]), 1.0
+        triangle = Triangle.of_products(gram, self._device, limit)
         if triangle is None:
             return None
         factor = _unscaled(triangle, triangle.R, live, lengths, slice(None), products, squares)
-        return (factor, triangle.condition) if limit == np.inf or self._serves(factor) else None
+        return factor, triangle.condition
 
     def _of_dependent_columns(self, block: Data, summary: Summary) -> Factor | None:
         live, lengths, gram = _at_unit_length(summary.products, summary.squares)

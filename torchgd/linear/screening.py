@@ -13,7 +13,7 @@ from torchgd.linear.residuals import FEW_MODELS, residual_sums
 from torchgd.linear.source import Source
 from torchgd.linear.summary import accumulate, moments, summarize
 
-_LEAST_COLUMNS = 400  # at which their products cost several passes over the rows
+_LEAST_COLUMNS = 700  # at which their products cost far more than a failed attempt
 _FIRST_SHARE, _MOST_SHARE = 1 / 12, 1 / 3  # of the columns
 _MOST_ROUNDS = 5
 _BLOCK = 2**20  # elements
@@ -48,7 +48,8 @@ def by_few_columns(
 
         support = np.flatnonzero(weights.any(0))
         room = max(int(_FIRST_SHARE * d), len(support))
-        if len(support) + min(int((eagerness > 1).sum()), room) > _MOST_SHARE * d:
+        # At zero, columns are eager also for their likeness to one that matters.
+        if fit and len(support) + np.count_nonzero(eagerness > 1) > _MOST_SHARE * d:
             return None
         eager = np.argsort(-eagerness)[: np.clip(np.count_nonzero(eagerness > _NEAR), 1, room)]
         chosen = np.union1d(support, eager)

@@ -1,6 +1,5 @@
 """Chooses each target's penalties by cross-validation."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from torchgd.linear.folds import Folds
 from torchgd.linear.forms import Form
 from torchgd.linear.inputs import Floats
-from torchgd.linear.paths import A_DECADE, default_values, falling, walk
+from torchgd.linear.paths import A_DECADE, as_pairs, default_values, falling, walk
 from torchgd.linear.problem import Problem
 from torchgd.linear.progress import track
 from torchgd.linear.ridge_folds import ridge_errors
@@ -61,8 +60,8 @@ def _search(problem: Problem, folds: Folds, l1: Any, l2: Any, tol: float) -> Cho
             train, test, weight = folds.forms(fold, problem)
             total += weight
             for t, start in enumerate(starts[fold]):
-                pair: tuple[Any, Any] = (new[:, t], l2) if penalty == "l1" else (l1, new[:, t])
-                found, worst = _lasso_errors(train.target(t), test.target(t), start, *pair, tol)
+                pairs = as_pairs(penalty, new[:, t], l2 if penalty == "l1" else l1)
+                found, worst = _lasso_errors(train.target(t), test.target(t), start, pairs, tol)
                 sums[:, t] += weight * found
                 gap = max(gap, worst)
         errors = np.concatenate((errors, np.maximum(sums / total, 0)))
@@ -81,13 +80,11 @@ def _search(problem: Problem, folds: Folds, l1: Any, l2: Any, tol: float) -> Cho
 
 
 def _lasso_errors(
-    train: Form, test: Form, w: Floats, l1: Any, l2: Any, tol: float
+    train: Form, test: Form, w: Floats, pairs: Floats, tol: float
 ) -> tuple[Floats, float]:
     """One target's test errors along a path from `w`, and the worst duality gap."""
-    steps = ((gap, w.copy()) for gap in walk(train, w, l1, l2, tol))
-    errors, worst = [], 0.0
-    while some := list(itertools.islice(steps, _WEIGHTS_HELD // len(w) + 1)):
-        gaps, weights = zip(*some, strict=True)
-        errors.append(test.errors(np.array(weights)))
-        worst = max(worst, *gaps)
-    return np.concatenate(errors), worst
+    errors, worst, step = np.empty(len(pairs)), 0.0, _WEIGHTS_HELD // len(w) + 1
+    for start in range(0, len(pairs), step):
+        weights, gap = walk(train, w, pairs[start : start + step], tol)
+        errors[start : start + step], worst = test.errors(weights), max(worst, gap)
+    return errors, worst
