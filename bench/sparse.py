@@ -61,7 +61,7 @@ def lasso(layout="csc"):
     for share in (0.3, 0.1):
         l1 = share * np.abs((y - y.mean()) @ X).max() / len(y)
         title = f"lasso, {X.shape}, 2M non-zeros as {layout}, l1 = {share} of the largest useful"
-        compare_lasso(title, X, y, l1, lambda array: array, rounds=3)
+        compare_lasso(title, X, y, l1, lambda array: array, rounds=1)
         model = torchgd.Lasso(l1=l1)
         memory = peak_bytes(functools.partial(model.fit, X, y), CPU)
         print(f"  {model.weight.count_nonzero():,} nonzero weights; {memory / 1e6:.0f} MB more")
@@ -71,21 +71,23 @@ def lasso_by_rows():
     lasso("csr")
 
 
-def least_squares():
-    cases = {
-        "one-hot, 5 variables": one_hot(1_000_000, (3, 7, 50, 140, 300)),
-        "one-hot, 3 variables": one_hot(1_000_000, (7, 1000, 20_000)),
-        "tf-idf": tf_idf(20_000, 100_000),
-        "random": make_data(200_000, 1000, 4_000_000, "csr"),
-        "random, many columns": make_data(200_000, 20_000, 2_000_000, "csr"),
-        "random, wide": make_data(20_000, 500_000, 2_000_000, "csr"),
-    }
-    for name, (X, y) in cases.items():
+def categories():
+    for levels in ((3, 7, 50, 140, 300), (7, 1000, 20_000)):
         for alpha in (0, 1):
-            compare_least_squares(f"{name}, {X.shape}, l2 = {alpha}/n", X, y, alpha)
+            compare_least_squares("one-hot", *one_hot(1_000_000, levels), alpha)
 
 
-def compare_least_squares(title, X, y, alpha):
+def ridge():
+    compare_least_squares("tf-idf", *tf_idf(20_000, 100_000), 1)
+    for shape in (
+        (200_000, 1000, 4 * 10**6),
+        (200_000, 20_000, 2 * 10**6),
+        (20_000, 500_000, 2 * 10**6),
+    ):
+        compare_least_squares("random", *make_data(*shape, "csr"), 1)
+
+
+def compare_least_squares(name, X, y, alpha):
     """scikit-learn runs at its default tolerance, and at one that comes close to the solution."""
     fit = functools.partial(torchgd.Ridge(l2=alpha / len(y)).fit, X, y)
     w = fit().weight.detach().numpy()[0].copy()
@@ -95,15 +97,21 @@ def compare_least_squares(title, X, y, alpha):
         for peer in (make(), make(tol=1e-12))
     }
 
-    def note(name, model):
-        if name == "torchgd":
+    def note(who, model):
+        if who == "torchgd":
             return f"{model.report.iterations} iterations"
         return f"weights differ by {np.abs(model.coef_ - w).max() / np.abs(w).max():.0e}"
 
-    compare(title, fit, peers, note, rounds=1)
+    compare(
+        f"{name}, {X.shape}, l2 = {alpha}/n",
+        fit,
+        peers,
+        note,
+        rounds=1 if X.shape[0] > 500_000 else 3,
+    )
 
 
-SUITES = {suite.__name__: suite for suite in (lasso, lasso_by_rows, least_squares)}
+SUITES = {suite.__name__: suite for suite in (lasso, lasso_by_rows, categories, ridge)}
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="sklearn|skglm|celer")

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 import torch
 from helpers import assert_identical
-from oracles import assert_near, coefficients, correlated, host, numpy_fit
+from oracles import assert_near, coefficients, correlated, host, in_batches, numpy_fit
 from scipy import stats
 
 import torchgd
@@ -139,6 +139,19 @@ def test_a_bad_column_is_named(frame, values, message):
         for call in (model.fit, model.score, lambda X, _: model.predict(X)):
             with pytest.raises(ValueError, match=message):
                 call(each, [1, 2, 3])
+
+
+@each_library
+@pytest.mark.parametrize("streamed", [False, True])
+def test_each_column_keeps_its_own_precision(frame, streamed, rng):
+    share, seconds = rng.uniform(size=200), rng.integers(0, 60, 200)
+    given = frame(
+        {"yes": np.float32(share), "no": np.float32(1 - share), "time": 1_700_000_000 + seconds}
+    )
+    y = share + seconds + rng.normal(size=200)
+    model = torchgd.LinearRegression().fit(*([in_batches(9, given, y)] if streamed else [given, y]))
+    (slope, trend), _ = numpy_fit(np.c_[share, seconds], y)
+    assert_near(model.weight[0], np.r_[slope / 2, -slope / 2, trend], 1e-6)
 
 
 def test_categories_and_text_targets_are_refused():

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgd.linear.frames import Names, by_name
+from torchgd.linear.frames import Names, by_name, column_roundings, library_of
 from torchgd.linear.inputs import (
     Array,
     Floats,
@@ -57,7 +57,7 @@ class Data(Source):
     flat: bool
     home: torch.device
     dtype: torch.dtype
-    rounding: float
+    rounding: Any
     progress: bool | None
     feature_names: Names | None
     target_names: Names | None  # only if there are several
@@ -97,7 +97,8 @@ class Data(Source):
         if y is None:
             raise ValueError("y is missing, and X is not an iterable of (X, y) batches")
         home = X.device if isinstance(X, Tensor) else CPU
-        X, feature_names = as_features(X, names.feature_names if names else None, start)
+        given = by_name(X, names.feature_names if names else None, "X")[0]
+        X, feature_names = as_features(given, None, start)
         X = X.tocsr() if is_sparse(X) and not keep_csc else X
         y, target_names = by_name(y, names.target_names if names else None, "y")
         y = as_array(y, "y", start)
@@ -123,6 +124,8 @@ class Data(Source):
         else:
             X, Y = (to_host(a) if isinstance(a, Tensor) and a.is_cuda else a for a in (X, Y))
         dtype = torch.float32 if rounding > 1e-10 else torch.float64
+        if not isinstance(given, np.ndarray) and library_of(given, ("DataFrame",)):
+            rounding = column_roundings(given)
         labels = feature_names, target_names if Y.shape[1] > 1 else None
         return cls(
             X, Y, weights, index, y.ndim == 1, home, dtype, rounding, progress, *labels, start

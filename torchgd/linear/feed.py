@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -65,7 +66,7 @@ class Feed(Source):
         _check_agreement(layouts)
         common = next(filter(None, layouts)).values()
         *self._shape, self.flat, self.dtype, self.feature_names, self.target_names = common
-        self.steady, self.rounding = None not in counts, max(roundings)
+        self.steady, self.rounding = None not in counts, functools.reduce(np.maximum, roundings)
         self._sparse = any(sparse)
         self._device = home if home.type == "cuda" and not self._sparse else CPU
         self.first_row = sum(counts[: ranks.rank]) if self.steady else 0
@@ -97,7 +98,7 @@ class Feed(Source):
         rows = self._rows
         if isinstance(rows, Stream):
             yield from rows.parts()
-            self.rounding = max(self.rounding, rows.rounding)
+            self.rounding = np.maximum(self.rounding, rows.rounding)
         elif rows is not None and self._files:
             row_bytes = rows.X[:1].nbytes + rows.Y[:1].nbytes
             for block in rows.spans(_FILE_BLOCK // row_bytes + 1, "reading"):

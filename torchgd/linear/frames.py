@@ -71,9 +71,7 @@ def frame_to_array(values: Any, name: str) -> Any:
     """
     series = len(values.shape) == 1
     frame = values.to_frame() if series else values
-    pandas = library_of(values) == "pandas"
-    dtypes = list(frame.dtypes)
-    kinds = {dtype: (_pandas_kind if pandas else _polars_kind)(dtype) for dtype in set(dtypes)}
+    dtypes, kinds = _types(frame)
     if len(frame) and any(kind is None for kind in kinds.values()):
         column = next(j for j, dtype in enumerate(dtypes) if kinds[dtype] is None)
         where = name if series else f"column {frame.columns[column]!r} of {name}"
@@ -83,7 +81,7 @@ def frame_to_array(values: Any, name: str) -> Any:
     common = np.result_type(bool, *(kind for kind in kinds.values() if kind is not None))
     if common.kind == "O":
         array = frame.to_numpy(object, na_value=np.nan)
-    elif pandas:
+    elif library_of(frame) == "pandas":
         common = common if common.kind == "f" else np.dtype(np.float64)
         plain = all(isinstance(dtype, np.dtype) for dtype in kinds)
         array = frame.to_numpy(common) if plain else frame.to_numpy(common, na_value=np.nan)
@@ -93,8 +91,24 @@ def frame_to_array(values: Any, name: str) -> Any:
     return array[:, 0] if series else array
 
 
+def column_roundings(frame: Any) -> Any:
+    """Each column's relative precision, which an array of their common dtype does not show."""
+    dtypes, kinds = _types(frame)
+    each = {
+        dtype: np.finfo(kind if kind in (np.float16, np.float32) else np.float64).eps
+        for dtype, kind in kinds.items()
+    }
+    return np.array([each[dtype] for dtype in dtypes], np.float64)
+
+
+def _types(frame: Any) -> tuple[list[Any], dict[Any, Any]]:
+    """The columns' dtypes, and for each the NumPy dtype of its values: None unless numbers."""
+    kind_of = _pandas_kind if library_of(frame) == "pandas" else _polars_kind
+    dtypes = list(frame.dtypes)
+    return dtypes, {dtype: kind_of(dtype) for dtype in set(dtypes)}
+
+
 def _pandas_kind(dtype: Any) -> Any:
-    """The NumPy dtype that holds a column's values, or None if they are not numbers."""
     if isinstance(dtype, np.dtype):
         return dtype if dtype.kind in "fiubO" else None
     if dtype.kind in "fiub":

@@ -22,7 +22,7 @@ _MOST_PROJECTIONS = 50
 
 def solve(problem: Problem, form: SparseForm, targets: Index, l2: float) -> Solution:
     """The minimiser of least norm, or a warning. The rank is not found."""
-    solver = _Solver(form.both_ways(), problem.live, l2, ROUNDINGS * problem.data.rounding)
+    solver = _Solver(form.both_ways(), problem.live, l2, ROUNDINGS * np.max(problem.data.rounding))
     weights = np.array([solver.shortest(form.Y[t]) for t in targets])
     errors = [form.target(t).errors(w[None])[0] for t, w in zip(targets, weights, strict=True)]
     warning = None

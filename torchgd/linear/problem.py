@@ -193,8 +193,8 @@ class Problem:
         arithmetic = arithmetic_noise(reduced.rows, len(live))
         if penalised or cutoff is not None:
             return np.full(len(live), max(arithmetic, cutoff or 0))
-        level = ROUNDINGS * self.data.rounding * max(len(live) / reduced.rows, 1) ** 0.5
-        noise = np.full(len(live), level)
+        noise = np.full(len(self.units), self.data.rounding)[live]
+        noise *= ROUNDINGS * max(len(live) / reduced.rows, 1) ** 0.5
         if self.bias:
             noise *= np.sqrt(1 + reduced.weight * self.mean[live] ** 2 / reduced.squares[live])
         return np.minimum(np.maximum(noise, arithmetic), _MOST_NOISE)

@@ -13,7 +13,7 @@ from torchgd.linear.running_factor import RunningFactor, join
 from torchgd.linear.source import Source
 from torchgd.linear.summary import Summary, accumulate, merge, moments, spread, summarize
 
-_SQUARES_HELD = 7  # d × d matrices, at the peak of a well-conditioned fit
+_SQUARES_HELD = 4  # d × d matrices, at the peak of a well-conditioned fit; two more for each fold
 
 
 class Keep(enum.IntEnum):
@@ -47,7 +47,7 @@ def summarize_source(
     """
     d, k = source.features, source.targets
     memory.require(
-        (_SQUARES_HELD + sets - 1) * d * (d + k),
+        (_SQUARES_HELD + 2 * (sets - 1)) * d * (d + k),
         f"an exact fit through the products of {d:,} columns",
         memory.USE_DESCENT,
     )

@@ -61,9 +61,9 @@ def by_few_columns(
 
 def _on_columns(data: Data, chosen: Index, bias: bool, standardize: bool) -> Problem:
     """The columns are copied a block at a time. The last block stands for the data's shape."""
-    total = None
+    total, rounding = None, np.full(data.features, data.rounding)[chosen]
     for part in data.spans(_BLOCK // len(chosen) + 8 * len(chosen)):
-        block = replace(part, X=part.X[:, chosen], feature_names=None)
+        block = replace(part, X=part.X[:, chosen], feature_names=None, rounding=rounding)
         total = accumulate(total, summarize(block))
     assert total
     return Problem(block, total, bias, standardize)

@@ -25,7 +25,7 @@ class Source:
     flat: bool  # whether `y` was given as a vector
     home: torch.device  # of the results
     dtype: torch.dtype  # of the results
-    rounding: float  # of the dtype of X, or of float64 if that is coarser
+    rounding: Any  # of the dtype of X, at least float64's: a float, or one for each column
     progress: bool | None
     feature_names: Names | None
     target_names: Names | None

@@ -33,7 +33,7 @@ class Stream:
     def __init__(self, batches: Any, progress: bool | None, names: NamedColumns | None) -> None:
         self._batches, self._progress, self._names = batches, progress, names
         self.first: Data | None = None  # for its layout: its rows may be overwritten
-        self.rounding = 0.0  # the coarsest so far
+        self.rounding: Any = 0.0  # the coarsest so far
         iterator = iter(batches)
         self._one_shot = iterator is batches
         checked = self._checked(iterator)
@@ -94,12 +94,12 @@ class Stream:
 
     def _like_the_first(self, data: Data) -> Data:
         first = self.first = self.first or data
-        self.rounding = max(self.rounding, data.rounding)
         if (data.features, data.targets) != (first.features, first.targets):
             raise ValueError(
                 f"the batch from row {data.start} has {data.features} columns of X and "
                 f"{data.targets} of y, but the first had {first.features} and {first.targets}"
             )
+        self.rounding = np.maximum(self.rounding, data.rounding)
         return data
 
     def _joined(self, batches: Iterator[Data]) -> Iterator[Data]:
