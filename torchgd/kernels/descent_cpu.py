@@ -25,7 +25,6 @@ from torchgd.kernels.descent import (
     Method,
     Rows,
     step_of,
-    width,
 )
 from torchgd.kernels.gradient_cpu import aligned_zeros, extremes, gradient
 from torchgd.kernels.host_rows import address_of
@@ -146,7 +145,7 @@ def run(
     """
     _, targets, columns = model.shape
     settings, trail = np.array(method.settings), np.empty((epochs, targets, columns))
-    spare = aligned_zeros(columns + width(targets))
+    spare = aligned_zeros(gradient_cpu.spare_size(targets, columns))
     job = _Job(
         address_of(model),
         model.strides[0],

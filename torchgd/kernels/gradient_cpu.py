@@ -17,12 +17,13 @@ from torchgd.kernels.host_rows import (
     read_source,
     read_values,
 )
-from torchgd.kernels.native import compile_cached, helper, pointer, prefetch, tuple_reader
+from torchgd.kernels.native import Pointer, compile_cached, helper, pointer, prefetch, tuple_reader
 from torchgd.kernels.threads import parallel_for
 
 _BYTES = 8 * LANES
 _LINE = 64  # bytes of cache
 _LINES_AHEAD = 96
+_GROUP = 4  # rows
 _PART_WORK = 2**16  # elements that make a thread worth waking
 _MOST_PARTS = 64  # sums are taken in fixed parts, so the thread count does not change them
 _MOST_PARTIALS = 2**21  # elements
@@ -38,13 +39,12 @@ class _Job(NamedTuple):
     row_starts: int  # of a CSR matrix, whose values are the source's `x`; 0 if it is dense
     columns: int
     index_size: int
-    # For a pass in parts, each with its own area of (targets + 2, width): see `_add_rows`.
+    # For a pass in parts, each with an area for its sums and its `spare`.
     areas: int
     area_size: int  # in bytes
     parts: int
 
 
-JOB_BYTES = SOURCE_BYTES + 8 * len(_Job._fields)
 _read_job = tuple_reader(_Job, types.int64, types.int64)
 
 
@@ -69,9 +69,19 @@ def _row_weight(source: Source, row: int) -> float:
 
 
 @helper
-def _target(source: Source, job: _Job, row: int, t: int) -> float:
+def _numbers(job: _Job, spare: int) -> Pointer:
+    return pointer(spare + _GROUP * job.width, np.float64)
+
+
+@helper
+def _pull(source: Source, job: _Job, position: int, t: int, predicted: float, spare: int) -> float:
+    """A row's `s·r` for one target. Its `s·r²` is added to the numbers of `spare`."""
+    row = _row_at(source, position)
     at = source.y + row * source.y_row_stride + t * source.y_column_stride
-    return _number(at, source.y_itemsize) - pointer(job.shift + job.width, np.float64)[t]
+    target = _number(at, source.y_itemsize) - pointer(job.shift + job.width, np.float64)[t]
+    pull = _row_weight(source, row) * (predicted - target)
+    _numbers(job, spare)[t] += pull * (predicted - target)
+    return pull
 
 
 @helper
@@ -126,18 +136,41 @@ def _add_multiple(out: int, factor: float, values: int, size: int) -> None:
         lanes.store(out + j, lanes.load(out + j) + factor * lanes.load(values + j))
 
 
+@helper
+def _add_four(source: Source, job: _Job, first: int, sums: int, spare: int) -> None:
+    """Four rows share each load of the weights and the sums."""
+    size = job.width
+    a, b, c, d = spare, spare + size, spare + 2 * size, spare + 3 * size
+    for i in range(_GROUP):
+        _stage_row(source, job, first + i, spare + i * size)
+    for t in range(source.targets):
+        weights, out = job.weights + t * size, sums + t * size
+        dot_a = dot_b = dot_c = dot_d = lanes.zeros()
+        for j in range(0, size, _BYTES):
+            w = lanes.load(weights + j)
+            dot_a, dot_b = dot_a + w * lanes.load(a + j), dot_b + w * lanes.load(b + j)
+            dot_c, dot_d = dot_c + w * lanes.load(c + j), dot_d + w * lanes.load(d + j)
+        pull_a = _pull(source, job, first, t, lanes.total(dot_a), spare)
+        pull_b = _pull(source, job, first + 1, t, lanes.total(dot_b), spare)
+        pull_c = _pull(source, job, first + 2, t, lanes.total(dot_c), spare)
+        pull_d = _pull(source, job, first + 3, t, lanes.total(dot_d), spare)
+        for j in range(0, size, _BYTES):
+            total = lanes.load(out + j) + pull_a * lanes.load(a + j) + pull_b * lanes.load(b + j)
+            lanes.store(out + j, total + pull_c * lanes.load(c + j) + pull_d * lanes.load(d + j))
+
+
 def _add_dense(first: int, last: int, address: int, sums: int, spare: int) -> None:
-    """Add `s·r·z` to `sums`, and `s·r²` after the `width` of room at `spare`, for each target."""
+    """For each target, add `s·r·z` to `sums`, and `s·r²` to the numbers of `spare`."""
     source, job = read_source(address), _read_job(address + SOURCE_BYTES)
-    squares = pointer(spare + job.width, np.float64)
-    for position in range(first, last):
-        row = _stage_row(source, job, position, spare)
-        weight = _row_weight(source, row)
+    rest = last - (last - first) % _GROUP
+    for position in range(first, rest, _GROUP):
+        _add_four(source, job, position, sums, spare)
+    for position in range(rest, last):
+        _stage_row(source, job, position, spare)
         for t in range(source.targets):
-            residual = _dot(spare, job.weights + t * job.width, job.width)
-            residual -= _target(source, job, row, t)
-            squares[t] += weight * residual * residual
-            _add_multiple(sums + t * job.width, weight * residual, spare, job.width)
+            predicted = _dot(spare, job.weights + t * job.width, job.width)
+            pull = _pull(source, job, position, t, predicted, spare)
+            _add_multiple(sums + t * job.width, pull, spare, job.width)
 
 
 def _add_sparse(first: int, last: int, address: int, sums: int, spare: int) -> None:
@@ -152,15 +185,14 @@ def _add_sparse(first: int, last: int, address: int, sums: int, spare: int) -> N
             row = _row_at(source, position)
             begin = _integer(job.row_starts, index_size, row)
             end = _integer(job.row_starts, index_size, row + 1)
-            residual = -offset - _target(source, job, row, t)
+            predicted = -offset
             for i in range(begin, end):
                 value = _number(source.x + i * size, size)
-                residual += value * weights[_integer(job.columns, index_size, i)]
-            pull = _row_weight(source, row) * residual
+                predicted += value * weights[_integer(job.columns, index_size, i)]
+            pull = _pull(source, job, position, t, predicted, spare)
             for i in range(begin, end):
                 value = _number(source.x + i * size, size)
                 out[_integer(job.columns, index_size, i)] += pull * value
-            pointer(spare + job.width, np.float64)[t] += pull * residual
             drift += pull
         _add_multiple(sums + t * job.width, -drift, job.shift, job.width)
 
@@ -168,7 +200,7 @@ def _add_sparse(first: int, last: int, address: int, sums: int, spare: int) -> N
 def _note_extremes(first: int, last: int, address: int, peaks: int, spare: int) -> None:
     """Keep each column's largest `s·z²` in `peaks`, and at `spare` the largest `s·z²·weights`."""
     source, job = read_source(address), _read_job(address + SOURCE_BYTES)
-    longest = pointer(spare + job.width, np.float64)
+    longest = _numbers(job, spare)
     for position in range(first, last):
         weight = _row_weight(source, _stage_row(source, job, position, spare))
         length = lanes.zeros()
@@ -228,6 +260,11 @@ def describe(rows: Rows, shift: Any, weights: Any, areas: Any = None) -> tuple[i
     return source + _Job(address_of(shift), address_of(weights), 8 * width(d), ahead, *csr, *split)
 
 
+def spare_size(targets: int, columns: int) -> int:
+    """The float64s at a function's `spare`: room for some rows, then a number for each target."""
+    return _GROUP * columns + width(targets)
+
+
 def aligned_zeros(*shape: int) -> Any:
     spare = np.zeros(int(np.prod(shape)) + LANES)
     skip = -address_of(spare) % _LINE // 8
@@ -237,13 +274,13 @@ def aligned_zeros(*shape: int) -> Any:
 def _pass(function: Any, rows: Rows, shift: Any, weights: Any) -> tuple[Any, Any]:
     """Each part's `(targets, width)` sums and `(targets,)` numbers."""
     targets, columns = rows.Y.shape[1], weights.shape[-1]
-    size = (targets + 1) * columns + width(targets)
+    size = targets * columns + spare_size(targets, columns)
     work = rows.size * targets * (rows.X.size // rows.X.shape[0] + LANES)
-    parts = min(work // max(_PART_WORK, 32 * size), _MOST_PARTIALS // size, _MOST_PARTS - 1) + 1
+    parts = min(work // max(_PART_WORK, 16 * size), _MOST_PARTIALS // size, _MOST_PARTS - 1) + 1
     areas = aligned_zeros(parts, size)
     words = np.array(describe(rows, shift, weights, areas))
     parallel_for(parts, 1, _in_parts(function).address, address_of(words))
-    numbers = areas[:, (targets + 1) * columns :][:, :targets]
+    numbers = areas[:, (targets + _GROUP) * columns :][:, :targets]
     return areas[:, : targets * columns].reshape(parts, targets, columns), numbers
 
 

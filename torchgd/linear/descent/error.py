@@ -19,8 +19,8 @@ from torchgd.linear.reduction import column_moments, summarize_source
 from torchgd.linear.source import Source
 from torchgd.linear.summary import Summary
 
-NARROW = 256  # columns whose products cost no more than a dozen passes
-_COLUMNS_A_PASS = 20  # with so many, they cost as much as one
+NARROW = 256  # columns whose products cost no more than the passes of a usual run
+_COLUMNS_A_PASS = 14  # with so many, they cost as much as one
 _SMALL = 2**31  # products that take no time to speak of
 
 

@@ -39,7 +39,7 @@ def fit(
     start = first_model(plan.init, source, bias)
     validation = open_validation(plan.validation, source)
     short = plan.epochs is not None and plan.lr is not None and plan.solver != "gd"
-    error = SquaredError.of(source, int(plan.epochs or 0) + 2 if short else math.inf)
+    error = SquaredError.of(source, int(plan.epochs or 0) + 3 if short else math.inf)
     problem = Problem(source, error.reduced, bias, standardize)
     units = np.append(problem.units, 0)
     objective = Objective(error, np.outer(l1, units), np.outer(l2, units**2), bias)
