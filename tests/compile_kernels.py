@@ -5,6 +5,7 @@ a GPU. This is a script because Triton cannot both interpret and compile in one 
 """
 
 import itertools
+import re
 import sys
 from types import SimpleNamespace
 
@@ -45,17 +46,33 @@ for name, cases in CASES.items():
         optimizer = getattr(torchgd, name)([torch.zeros(1)], **options)
         variants.add((optimizer._rule, tuple(map(bool, optimizer._keys(optimizer.defaults)))))
 
-for (rule, (*slots, counted)), itemsize in itertools.product(variants, (4, 8)):
-    kernels = cuda.Kernels(rule, Kind(torch.device("cpu"), itemsize, tuple(slots), counted))
+single, double, brain, half = torch.float32, torch.float64, torch.bfloat16, torch.float16
+fullest = torchgd.Adam._rule, (True, True, True, True)
+dtypes = [(single,) * 3, (double,) * 3, (brain, brain, single)]  # weight, gradient and state
+mixed = [(half, half, brain), (brain, single, brain), (double, half, single)]
+
+for (rule, (*slots, counted)), each in [
+    *itertools.product(variants, dtypes),
+    *itertools.product([fullest], mixed),
+]:
+    kernels = cuda.Kernels(rule, Kind(torch.device("cpu"), *each, tuple(slots), counted))
     for kernel in filter(None, (kernels.count, kernels.partial_norms, kernels.update)):
         kernel(1, 4096, 0, 1)
         # The first launch's code serves all later ones, whatever their arguments.
         assert all(f"param_{i}" in ptx[-1] for i in range(3))
         assert ptx[-1].count(".param .u64") >= 2
         if kernel is not kernels.count:
-            wide = "ld.global.v4.b32" if itemsize == 4 else "ld.global.v2.b64"
-            assert wide in ptx[-1], "narrow loads"
-    assert itemsize == 4 or ".f32" not in ptx[-1], "single precision in a float64 update"
+            assert re.search(r"ld\.global\.v[24]\.b(32|64)", ptx[-1]), "narrow loads"
+    if each in dtypes:
+        wide = "ld.global.v2.b64" if double in each else "ld.global.v4.b32"
+        assert wide in ptx[-1], "narrow loads"
+        assert double not in each or ".f32" not in ptx[-1], "single precision in a float64 update"
+    print(
+        each,
+        slots,
+        ptx[-1].count("st.shared"),
+        sorted(set(re.findall(r"(?:ld|st)\.global\S+", ptx[-1]))),
+    )
 
 for dtype, (d, k) in itertools.product(
     (torch.float32, torch.float64), ((1, 1), (20, 3), (128, 70))

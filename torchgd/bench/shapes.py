@@ -1,5 +1,8 @@
 """The parameter shapes of the models that the step benchmark times."""
 
+import torch
+from torch import Tensor
+
 Shapes = list[tuple[int, ...]]
 
 
@@ -34,3 +37,17 @@ MODELS: dict[str, Shapes] = {
     "resnet50": _resnet50(),
     "gpt2": _gpt2(),
 }
+
+
+def random_tensors(
+    shapes: Shapes, device: torch.device, dtype: torch.dtype
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Weights and gradients, the same at every call."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw() -> list[Tensor]:
+        return [
+            torch.randn(size, device=device, dtype=dtype, generator=generator) for size in shapes
+        ]
+
+    return [0.02 * weight for weight in draw()], draw()

@@ -7,7 +7,9 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 
+from torchgd.kernels import bits, element, half
 from torchgd.kernels import rule as primitives
 from torchgd.kernels.native import Pointer, compile_cached, helper, pointer, tuple_reader
 from torchgd.kernels.porting import port
@@ -20,6 +22,7 @@ from torchgd.kernels.table import (
     HEADER,
     PARTS,
     RATE,
+    REMAINDER,
     ROOT,
     ROWS,
     SETTINGS,
@@ -39,11 +42,20 @@ _GRAIN = 32  # blocks: less work than this is not worth waking a thread for
 _MOST_PARTS = 256  # the norm is summed in fixed parts, so the thread count does not change it
 _SIGNATURE = "void(int64, int64, int64)"
 
+_STORED = {torch.float32: numba.float32, torch.float64: numba.float64} | dict.fromkeys(
+    half.CODECS, numba.int16
+)
+
 # Bound for each variant by `_compile`.
 real: Any = None
+weight_type: Any = None
+grad_type: Any = None
+slot_type: Any = None
 keeps: Any = None
+has_remainder: Any = None
+rounds_state: Any = None
 read_settings: Any = None
-rule_function: Any = None
+function: Any = None
 
 
 @helper
@@ -61,6 +73,12 @@ PRIMITIVES = {
     primitives.power: math.pow,
     primitives.maximum: _maximum,
     primitives.minimum: _minimum,
+    half.as_bits: bits.as_bits,
+    half.as_float: bits.as_float,
+    half.to_int16: bits.to_int16,
+    half.to_int32: bits.to_int32,
+    element.to_float32: numba.float32,
+    element.to_float64: numba.float64,
 }
 
 
@@ -96,14 +114,14 @@ def _count(begin: int, end: int, address: int) -> None:
             count[0] += 1
             if table[row + SETTINGS] != settings or count[0] != t:  # neighbours mostly agree
                 settings, t = table[row + SETTINGS], count[0]
-                corrections = rule_function(read_settings(address + 8 * settings), t)
+                corrections = function(read_settings(address + 8 * settings), t)
             floats[row + RATE], floats[row + ROOT] = corrections
 
 
 def _update(begin: int, end: int, address: int) -> None:
     """Apply the rule to some blocks."""
     table, floats = pointer(address, np.int64), pointer(address, np.float64)
-    zero = real(0)
+    zero = slot_type(0)
     row = _first_row(table, begin)
     while table[row + START] < end:
         first, last = _elements(table, row, begin, end)
@@ -112,17 +130,23 @@ def _update(begin: int, end: int, address: int) -> None:
             factors = Factors(
                 real(floats[CLIP]), real(floats[row + RATE]), real(floats[row + ROOT])
             )
-            w, g = pointer(table[row + WEIGHT], real), pointer(table[row + GRAD], real)
-            a = pointer(table[row + STATE], real)
-            b = pointer(table[row + STATE + 1], real)
-            c = pointer(table[row + STATE + 2], real)
+            t = np.int64(pointer(table[row + COUNT], np.float64)[0]) if rounds_state else 0
+            w, g = pointer(table[row + WEIGHT], weight_type), pointer(table[row + GRAD], grad_type)
+            r = pointer(table[row + REMAINDER], np.int16)
+            a = pointer(table[row + STATE], slot_type)
+            b = pointer(table[row + STATE + 1], slot_type)
+            c = pointer(table[row + STATE + 2], slot_type)
             for i in range(first, last):
-                state = (
+                old = (
                     a[i] if keeps[0] else zero,
                     b[i] if keeps[1] else zero,
                     c[i] if keeps[2] else zero,
                 )
-                w[i], state = rule_function(w[i], g[i], state, h, factors)
+                w[i], remainder, state = function(
+                    w[i], r[i] if has_remainder else 0, g[i], old, h, factors, i, t
+                )
+                if has_remainder:
+                    r[i] = remainder
                 if keeps[0]:
                     a[i] = state[0]
                 if keeps[1]:
@@ -142,47 +166,56 @@ def _sum_squares(first_part: int, last_part: int, address: int) -> None:
         row = _first_row(table, begin)
         while table[row + START] < end:
             first, last = _elements(table, row, begin, end)
-            g = pointer(table[row + GRAD], real)
+            g = pointer(table[row + GRAD], grad_type)
             for i in range(first, last):
-                total += np.float64(g[i]) * np.float64(g[i])
+                value = np.float64(function(g[i], 0))
+                total += value * value
             row += WIDTH
         pointer(table[SUMS], np.float64)[part] = total
 
 
+def _compile(kernel: Any, called: Any, variant: object, names: dict[str, Any], **flags: Any) -> Any:
+    """`kernel`, with `called` as its `function`."""
+    names = names | {"function": port(called, helper, PRIMITIVES)}
+    return compile_cached(
+        numba.cfunc, kernel, _SIGNATURE, names=names, sources=[called], variant=variant, **flags
+    )
+
+
 @functools.cache
-def _compile(kernel: Any, function: Any, settings: Any, itemsize: int, slots: Any = None) -> Any:
-    dtype = numba.float32 if itemsize == 4 else numba.float64
+def _compile_count(rule: Rule) -> Any:
+    names = {"read_settings": tuple_reader(rule.settings, numba.float64)}
+    return _compile(_count, rule.corrections, rule.settings._fields, names)
+
+
+def _compile_update(rule: Rule, kind: Kind) -> Any:
     names = {
-        "real": dtype,
-        "keeps": slots,
-        "read_settings": tuple_reader(settings, dtype),
-        "rule_function": port(function, helper, PRIMITIVES),
+        "real": _STORED[kind.real],
+        "weight_type": _STORED[kind.weight],
+        "grad_type": _STORED[kind.grad],
+        "slot_type": _STORED[kind.state],
+        "keeps": kind.slots,
+        "has_remainder": kind.has_remainder,
+        "rounds_state": kind.rounds_state,
+        "read_settings": tuple_reader(rule.settings, _STORED[kind.real]),
     }
-    variant = (settings._fields, itemsize, slots)
-    return compile_cached(
-        numba.cfunc, kernel, _SIGNATURE, names=names, sources=[function], variant=variant
-    )
+    return _compile(_update, element.stepper(rule, kind), (rule.settings._fields, kind), names)
 
 
 @functools.cache
-def _compile_sum(itemsize: int) -> Any:
-    return compile_cached(
-        numba.cfunc,
-        _sum_squares,
-        _SIGNATURE,
-        names={"real": numba.float32 if itemsize == 4 else numba.float64},
-        variant=itemsize,
-        fastmath={"reassoc", "contract"},  # lets the sum vectorise; NaN and inf still count
-    )
+def _compile_sum(dtype: torch.dtype) -> Any:
+    flags = {"reassoc", "contract"}  # they let the sum vectorise; NaN and inf still count
+    names = {"grad_type": _STORED[dtype]}
+    return _compile(_sum_squares, element.reader(dtype), dtype, names, fastmath=flags)
 
 
 class Kernels:
     """One rule's kernels for one kind of row."""
 
     def __init__(self, rule: Rule, kind: Kind) -> None:
-        self.itemsize = kind.itemsize
-        self.update = _compile(_update, rule.update, rule.settings, kind.itemsize, kind.slots)
-        self.count = _compile(_count, rule.corrections, rule.settings, 8) if kind.counted else None
+        self.grad_dtype = kind.grad
+        self.update = _compile_update(rule, kind)
+        self.count = _compile_count(rule) if kind.counted else None
 
 
 class Batch:
@@ -196,12 +229,12 @@ class Batch:
         for word, value in tensor_settings(self._table, groups):
             self._table.view(np.float64)[word] = value.item()
 
-    def norm(self) -> float:
+    def norms(self) -> list[float]:
         parts = min(self._blocks // _GRAIN + 1, _MOST_PARTS)
         sums = (ctypes.c_double * parts)()
         self._table[SUMS], self._table[PARTS] = ctypes.addressof(sums), parts
-        parallel_for(parts, 1, _compile_sum(self._kernels.itemsize).address, self._address)
-        return math.sqrt(sum(sums))
+        parallel_for(parts, 1, _compile_sum(self._kernels.grad_dtype).address, self._address)
+        return [math.sqrt(sum(sums))]
 
     def apply(self, norm: Number) -> None:
         if self._guard is not None:

@@ -19,7 +19,7 @@ class _Kernel:
     """A kernel that skips Triton's argument binding and cache lookup after its first launch."""
 
     def __init__(self, kernel: Any, rule: Rule, kind: Kind, warps: int) -> None:
-        self.source = cuda_kernels.specialize(kernel, rule, kind.itemsize, kind.slots)
+        self.source = cuda_kernels.specialize(kernel, rule, kind)
         self.options = {"num_warps": warps, "enable_fp_fusion": True}
         self._device = kind.device.index  # None in Triton's interpreter, which runs on the CPU
         self._compiled: Any = None
@@ -42,7 +42,9 @@ class Kernels:
 
     def __init__(self, rule: Rule, kind: Kind) -> None:
         self.device = kind.device
-        warps = kind.itemsize // 2  # 64 bytes of each operand for a thread
+        warps = (
+            kind.real.itemsize // 2
+        )  # 64 bytes of each operand for a thread, or 32 of a half one
         self.partial_norms = _Kernel(cuda_kernels.partial_norms, rule, kind, warps)
         self.count = _Kernel(cuda_kernels.count, rule, kind, warps=1) if kind.counted else None
         self.update = _Kernel(cuda_kernels.update, rule, kind, warps)
@@ -61,18 +63,21 @@ class Batch:
         table[SKIP] = guard is not None and guard.skip_nonfinite
 
         host = torch.from_numpy(table)
-        if len(table) > _INLINE_WORDS and kernels.device.type == "cuda":
+        if kernels.device.type == "cuda" and (
+            len(table) > _INLINE_WORDS or torch.cuda.is_current_stream_capturing()
+        ):
+            # A graph repeats the upload. torch never reuses memory that a capture has pinned.
             host = host.pin_memory()
         self._table = host.to(kernels.device, non_blocking=True)
         for word, value in tensor_settings(table, groups):
             self._table.view(torch.float64)[word].copy_(value)
 
-    def norm(self) -> Tensor:
+    def norms(self) -> list[Tensor]:
         """Numbers whose norm is that of the gradients."""
         programs = min(self._blocks, _NORM_PROGRAMS)
         norms = torch.empty(programs, dtype=torch.float64, device=self._kernels.device)
         self._kernels.partial_norms(programs, self._table.data_ptr(), norms.data_ptr(), self._rows)
-        return norms
+        return [norms]
 
     def apply(self, norm: Number) -> None:
         kernels, norm_address = self._kernels, 0

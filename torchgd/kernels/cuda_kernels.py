@@ -6,10 +6,11 @@ the kernel's float64 output or input, and the number of rows.
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
-from torchgd.kernels import rule, table
+from torchgd.kernels import element, half, rule, table
 from torchgd.kernels.porting import port, rebind
 from torchgd.kernels.rule import Factors, Rule
 
@@ -22,6 +23,7 @@ SKIP = tl.constexpr(table.SKIP)
 WEIGHT = tl.constexpr(table.WEIGHT)
 STATE = tl.constexpr(table.STATE)
 COUNT = tl.constexpr(table.COUNT)
+REMAINDER = tl.constexpr(table.REMAINDER)
 GRAD = tl.constexpr(table.GRAD)
 START = tl.constexpr(table.START)
 SIZE = tl.constexpr(table.SIZE)
@@ -29,14 +31,23 @@ SETTINGS = tl.constexpr(table.SETTINGS)
 RATE = tl.constexpr(table.RATE)
 ROOT = tl.constexpr(table.ROOT)
 
+_STORED = {torch.float32: tl.float32, torch.float64: tl.float64} | dict.fromkeys(
+    half.CODECS, tl.int16
+)
+
 # Bound for each variant by `specialize`.
 REAL: Any = None
+WEIGHT_TYPE: Any = None
+GRAD_TYPE: Any = None
+SLOT_TYPE: Any = None
+HAS_REMAINDER: Any = None
+ROUNDS_STATE: Any = None
 KEEPS_A: Any = None
 KEEPS_B: Any = None
 KEEPS_C: Any = None
 Settings: Any = None
 FIELDS: Any = None
-rule_function: Any = None
+function: Any = None
 
 
 @triton.jit
@@ -62,6 +73,36 @@ def _minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.where(y < x, y, x)
 
 
+@triton.jit
+def _as_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _to_int16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int16)
+
+
+@triton.jit
+def _to_int32(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32)
+
+
+@triton.jit
+def _to_float32(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _to_float64(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float64)
+
+
 def jit_plain(function: Any) -> Any:
     # Triton refuses globals that it cannot compile, even those that only an annotation names,
     # and its interpreter wants `tl` among them.
@@ -69,7 +110,18 @@ def jit_plain(function: Any) -> Any:
     return triton.jit(rebind(function, dict.fromkeys(unused, tl.tensor) | {"tl": tl}))
 
 
-PRIMITIVES = {rule.sqrt: _sqrt, rule.power: _power, rule.maximum: _maximum, rule.minimum: _minimum}
+PRIMITIVES = {
+    rule.sqrt: _sqrt,
+    rule.power: _power,
+    rule.maximum: _maximum,
+    rule.minimum: _minimum,
+    half.as_bits: _as_bits,
+    half.as_float: _as_float,
+    half.to_int16: _to_int16,
+    half.to_int32: _to_int32,
+    element.to_float32: _to_float32,
+    element.to_float64: _to_float64,
+}
 _clip_factor = port(rule.clip_factor, jit_plain, PRIMITIVES)
 
 
@@ -144,7 +196,7 @@ def count(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
         counter = _pointer(tl.load(row + COUNT), tl.float64)
         t = tl.load(counter) + 1
         h = Settings(*_read_settings(words, row, len(FIELDS.value), tl.float64))
-        rate, root = rule_function(h, t)
+        rate, root = function(h, t)
         tl.debug_barrier()
         tl.store(counter, t)
         tl.store(_floats(row + RATE), rate)
@@ -159,23 +211,32 @@ def _update_block(
     factors: tl.tuple,
     size: tl.constexpr,
 ) -> None:
-    w_at = _block_of(row, WEIGHT, first, REAL, size, size == BLOCK)
+    w_at = _block_of(row, WEIGHT, first, WEIGHT_TYPE, size, size == BLOCK)
     w = tl.load(w_at, mask)
-    g = tl.load(_block_of(row, GRAD, first, REAL, size, size == BLOCK), mask)
-    a = tl.zeros_like(w)
+    g = tl.load(_block_of(row, GRAD, first, GRAD_TYPE, size, size == BLOCK), mask)
+    r = tl.zeros((size,), tl.int16)
+    a = tl.zeros((size,), SLOT_TYPE)
     b = a
     c = a
+    t = tl.zeros((), tl.int64)
+    if HAS_REMAINDER:
+        r_at = _block_of(row, REMAINDER, first, tl.int16, size, size == BLOCK)
+        r = tl.load(r_at, mask)
     if KEEPS_A:
-        a_at = _block_of(row, STATE, first, REAL, size, size == BLOCK)
+        a_at = _block_of(row, STATE, first, SLOT_TYPE, size, size == BLOCK)
         a = tl.load(a_at, mask)
     if KEEPS_B:
-        b_at = _block_of(row, STATE + 1, first, REAL, size, size == BLOCK)
+        b_at = _block_of(row, STATE + 1, first, SLOT_TYPE, size, size == BLOCK)
         b = tl.load(b_at, mask)
     if KEEPS_C:
-        c_at = _block_of(row, STATE + 2, first, REAL, size, size == BLOCK)
+        c_at = _block_of(row, STATE + 2, first, SLOT_TYPE, size, size == BLOCK)
         c = tl.load(c_at, mask)
-    w, state = rule_function(w, g, (a, b, c), h, factors)
+    if ROUNDS_STATE:
+        t = tl.load(_pointer(tl.load(row + COUNT), tl.float64)).to(tl.int64)
+    w, r, state = function(w, r, g, (a, b, c), h, factors, first + tl.arange(0, size), t)
     tl.store(w_at, w, mask)
+    if HAS_REMAINDER:
+        tl.store(r_at, r, mask)
     if KEEPS_A:
         tl.store(a_at, state[0], mask)
     if KEEPS_B:
@@ -201,7 +262,7 @@ def update(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
 
         first = (block - tl.load(row + START)) * BLOCK
         left = tl.load(row + SIZE) - first
-        address_bits = tl.load(row + WEIGHT) | tl.load(row + GRAD)
+        address_bits = tl.load(row + WEIGHT) | tl.load(row + REMAINDER) | tl.load(row + GRAD)
         for slot in tl.static_range(3):
             address_bits |= tl.load(row + STATE + slot)
         if (left >= BLOCK) & (address_bits % 16 == 0):
@@ -228,27 +289,37 @@ def partial_norms(address: tl.int64, norms_address: tl.int64, rows: tl.int32) ->
         first = (block - tl.load(row + START)) * BLOCK
         left = tl.load(row + SIZE) - first
         if (left >= BLOCK) & (tl.load(row + GRAD) % 16 == 0):
-            g = tl.load(_block_of(row, GRAD, first, REAL, BLOCK, True))
+            g = tl.load(_block_of(row, GRAD, first, GRAD_TYPE, BLOCK, True))
         else:
             g = tl.load(
-                _block_of(row, GRAD, first, REAL, BLOCK, False), tl.arange(0, BLOCK) < left, 0
+                _block_of(row, GRAD, first, GRAD_TYPE, BLOCK, False), tl.arange(0, BLOCK) < left, 0
             )
-        squares += g.to(tl.float64) * g.to(tl.float64)
+        value = function(g, 0).to(tl.float64)
+        squares += value * value
         block -= tl.num_programs(0)
     tl.store(_pointer(norms_address, tl.float64) + tl.program_id(0), tl.sqrt(tl.sum(squares)))
 
 
-def specialize(kernel: Any, update_rule: Rule, itemsize: int, slots: tuple[bool, ...]) -> Any:
-    """One of the kernels above, for a rule, a dtype and the slots that are kept."""
-    function = update_rule.corrections if kernel is count else update_rule.update
+def specialize(kernel: Any, update_rule: Rule, kind: table.Kind) -> Any:
+    """One of the kernels above, for a rule and a kind of row."""
+    called = {
+        count: update_rule.corrections,
+        update: element.stepper(update_rule, kind),
+        partial_norms: element.reader(kind.grad),
+    }
     names = {
-        "REAL": tl.constexpr(tl.float32 if itemsize == 4 else tl.float64),
-        "KEEPS_A": tl.constexpr(slots[0]),
-        "KEEPS_B": tl.constexpr(slots[1]),
-        "KEEPS_C": tl.constexpr(slots[2]),
+        "REAL": tl.constexpr(_STORED[kind.real]),
+        "WEIGHT_TYPE": tl.constexpr(_STORED[kind.weight]),
+        "GRAD_TYPE": tl.constexpr(_STORED[kind.grad]),
+        "SLOT_TYPE": tl.constexpr(_STORED[kind.state]),
+        "HAS_REMAINDER": tl.constexpr(kind.has_remainder),
+        "ROUNDS_STATE": tl.constexpr(kind.rounds_state),
+        "KEEPS_A": tl.constexpr(kind.slots[0]),
+        "KEEPS_B": tl.constexpr(kind.slots[1]),
+        "KEEPS_C": tl.constexpr(kind.slots[2]),
         "Settings": update_rule.settings,
         "FIELDS": tl.constexpr(update_rule.settings._fields),  # their order shapes the code
-        "rule_function": port(function, jit_plain, PRIMITIVES),
+        "function": port(called[kernel], jit_plain, PRIMITIVES),
     }
     names["_update_block"] = triton.jit(rebind(_update_block, names))
     return triton.jit(rebind(kernel, names), do_not_specialize=[0, 1, 2])

@@ -1,6 +1,7 @@
 """Sends each parameter of a step to its back end, and joins their shares of the gradients' norm."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,79 +9,95 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgd.kernels import eager
+from torchgd.kernels import eager, shards
 from torchgd.kernels.loading import has_triton, load, wants_kernels
-from torchgd.kernels.rule import Group, Guard, Number, Rule
+from torchgd.kernels.rule import Group, Guard, Number, Places, Rule
 from torchgd.kernels.table import EAGER, IDLE, Selection, unpack_kind
 
-Members = list[tuple[Group, int]]
-"""Parameters, each as its group and its index there."""
+Plan = tuple[list[Any], Places, list[Any]]
+"""The batches, each with `norms` and `apply`; the parameters that no kernel takes; and the tensors
+whose versions the kernels advance, which this also keeps alive while the GIL is released."""
 
 
 class Dispatcher:
-    """Runs one optimizer's steps."""
+    """Runs one optimizer's steps. `peers` hold the rest of its parameters, if it has only some."""
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule, self._fuse = rule, wants_kernels()
-        self._scanner: Any = None
+    def __init__(self, rule: Rule, peers: shards.Peers | None) -> None:
+        self._rule, self._peers, self._fuse = rule, peers, wants_kernels()
+        self._scanners: dict[object, Any] = {}
 
     def step(
         self,
         groups: list[Group],
         state: Mapping[Tensor, Any],
         guard: Guard | None,
-        prepare: Callable[[list[Group], Members], list[Group] | None],
+        prepare: Callable[[list[Group], Places], list[Group] | None],
     ) -> Number:
         """Update the groups. With a `guard`, returns the norm, as a float or a float64 tensor.
 
         Before anything is written, `prepare` sees the parameters that no kernel can take. It
         raises if they are unusable, and returns the groups to step if it has changed their state.
         """
-        written: list[Any] = []  # also keeps the memory alive while the GIL is released
-        batches, rest = self._plan(groups, state, guard, written)
+        batches, rest, written = self._plan(groups, state, guard)
         if rest and (prepared := prepare(groups, rest)):
-            written.clear()
-            batches, rest = self._plan(prepared, state, guard, written)
-        eager_batch = eager.Batch(self._rule, rest, state, guard) if rest else None
-
-        norm = None
-        if guard is not None:
-            parts = [batch.norm() for batch in batches]
-            norm = _total_norm(parts + eager_batch.norms() if eager_batch else parts)
+            batches, rest, written = self._plan(prepared, state, guard)
+        if self._peers:
+            batches = [_Shared(batches, self._peers)]
+        norm = None if guard is None else _norm_of(batches)
         torch.autograd.graph.increment_version(written)
         for batch in batches:
             batch.apply(norm)
-        if eager_batch:
-            eager_batch.apply(norm)
         return norm
 
-    def _plan(
-        self, groups: list[Group], state: object, guard: Guard | None, written: list[Any]
-    ) -> tuple[list[Any], Members]:
-        """The kernels' batches, and the parameters left for the eager back end."""
-        if not self._fuse:
-            return [], [(group, i) for group, i in _members(groups) if group.grads[i] is not None]
-        if self._scanner is None:
-            self._scanner = load("scan").Scanner()
-        kind, selection = self._scanner(groups, state, written)
-        if kind > IDLE and (batch := _batch(self._rule, kind, selection, groups, guard)):
-            return [batch], []
+    def _plan(self, groups: list[Group], state: Mapping[Tensor, Any], guard: Guard | None) -> Plan:
+        batches, rest, written = plan = self._plan_local("all", groups, state, guard)
+        if not rest or not (dtensor := shards.dtensor_class()):
+            return plan
+        params = (groups[number].params[index] for number, index in rest)
+        if not (sharded := [param for param in params if isinstance(param, dtensor)]):
+            return plan
 
-        table, scan = selection[0], load("scan")
-        kinds = scan.kinds_of(table).tolist()
-        batches = {
-            kind: _batch(self._rule, kind, scan.select(table, kind), groups, guard)
-            for kind in sorted(set(kinds) - {IDLE, EAGER})
-        }
-        left = {EAGER, *(kind for kind, batch in batches.items() if batch is None)}
-        rest = []
-        if not left.isdisjoint(kinds):
-            rest = [row for row, kind in zip(_members(groups), kinds, strict=True) if kind in left]
-        return [batch for batch in batches.values() if batch], rest
+        batches, rest, written = [], [], sharded
+        for peers, share in shards.split(groups, state).items():
+            local, left, tensors = self._plan_local(peers, share.groups, share.state, guard)
+            batches += [_Shared(local, peers)] if peers else local
+            rest += left
+            written += tensors
+        return batches, rest, written
+
+    def _plan_local(
+        self, name: object, groups: list[Group], state: Mapping[Tensor, Any], guard: Guard | None
+    ) -> Plan:
+        """Plan for the tensors as they are. `name` tells apart the sets that one step scans."""
+        written: list[Any] = []
+        if self._fuse:
+            if name not in self._scanners:
+                self._scanners[name] = load("scan").Scanner()
+            kind, selection = self._scanners[name](groups, state, written)
+            if kind > IDLE and (batch := _batch(self._rule, kind, selection, groups, guard)):
+                return [batch], [], written
+            batches, is_left = _batches(self._rule, selection, groups, guard)
+        else:
+            batches, is_left = [], [grad is not None for group in groups for grad in group.grads]
+        if not any(is_left):
+            return batches, [], written
+        places = ((n, i) for n, group in enumerate(groups) for i in range(len(group.params)))
+        rest = list(itertools.compress(places, is_left))
+        return [*batches, eager.Batch(self._rule, groups, rest, state, guard)], rest, written
 
 
-def _members(groups: list[Group]) -> Members:
-    return [(group, index) for group in groups for index in range(len(group.params))]
+class _Shared:
+    """Batches whose gradients continue in other processes."""
+
+    def __init__(self, batches: list[Any], peers: shards.Peers) -> None:
+        self._batches, self._peers = batches, peers
+
+    def norms(self) -> list[Number]:
+        return [self._peers.norm(_norm_of(self._batches))]
+
+    def apply(self, norm: Number) -> None:
+        for batch in self._batches:
+            batch.apply(norm)
 
 
 def backend_for(device: torch.device) -> Any:
@@ -91,21 +108,37 @@ def backend_for(device: torch.device) -> Any:
 
 
 @functools.cache
-def kernels_for(rule: Rule, packed_kind: int) -> tuple[Any, Any, bool]:
-    """The back end and its kernels, or two Nones, and whether the rows are on CUDA."""
+def kernels_for(rule: Rule, packed_kind: int) -> tuple[Any, Any]:
+    """The back end and its kernels, or two Nones."""
     kind = unpack_kind(packed_kind)
     backend = backend_for(kind.device)
-    return backend, backend and backend.Kernels(rule, kind), kind.device.type == "cuda"
+    return backend, backend and backend.Kernels(rule, kind)
 
 
 def _batch(
     rule: Rule, kind: int, selection: Selection, groups: list[Group], guard: Guard | None
 ) -> Any:
-    backend, kernels, on_cuda = kernels_for(rule, kind)
-    # A graph would replay the table's upload from host memory that is long gone.
-    if backend is None or (on_cuda and torch.cuda.is_current_stream_capturing()):
-        return None
-    return backend.Batch(kernels, selection, groups, guard)
+    backend, kernels = kernels_for(rule, kind)
+    return backend and backend.Batch(kernels, selection, groups, guard)
+
+
+def _batches(
+    rule: Rule, selection: Selection, groups: list[Group], guard: Guard | None
+) -> tuple[list[Any], list[bool]]:
+    """A batch for each kind in a table, and for each row whether it is left over."""
+    table, scan = selection[0], load("scan")
+    kinds = scan.kinds_of(table).tolist()
+    batches, left = [], {EAGER}
+    for kind in sorted(set(kinds) - {IDLE, EAGER}):
+        if batch := _batch(rule, kind, scan.select(table, kind), groups, guard):
+            batches.append(batch)
+        else:
+            left.add(kind)
+    return batches, [] if left.isdisjoint(kinds) else [kind in left for kind in kinds]
+
+
+def _norm_of(batches: list[Any]) -> Number:
+    return _total_norm([part for batch in batches for part in batch.norms()])
 
 
 def _total_norm(parts: list[Number]) -> Number:

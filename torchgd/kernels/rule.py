@@ -58,6 +58,11 @@ class Group(NamedTuple):
     differentiable: bool
     tensor_settings: tuple[int, ...]  # the positions of the tensors in `settings`
     local: bool  # whether a zero gradient leaves the weight and its state unchanged
+    state_dtype: torch.dtype | None  # None for that of the arithmetic
+
+
+Places: TypeAlias = list[tuple[int, int]]
+"""Parameters, each as the number of its group and its index there."""
 
 
 class Guard(NamedTuple):
@@ -72,6 +77,11 @@ class Guard(NamedTuple):
     def skips(self, norm: Number) -> Number:
         """Whether the step is cancelled: a tensor if the answer depends on one."""
         return self.skip_nonfinite and (norm < math.inf) ^ True
+
+
+def compute_dtype(weight: torch.dtype) -> torch.dtype:
+    """The dtype of a weight's arithmetic: its own, but at least single precision."""
+    return torch.promote_types(weight, torch.float32)
 
 
 def sqrt(x: Number) -> Number:

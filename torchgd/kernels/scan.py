@@ -11,18 +11,24 @@ import numba
 import numpy as np
 
 from torchgd.kernels.native import Pointer, compile_cached, helper, pointer, prefetch, stack_words
+from torchgd.kernels.overlaps import add_span, mark_overlaps, new_spans, sort_written, start_spans
 from torchgd.kernels.rule import Group
 from torchgd.kernels.table import (
+    BFLOAT16,
     BLOCK,
     CLIP,
     COUNT,
     CUDA,
+    DTYPES,
     EAGER,
+    FLOAT32,
+    FLOAT64,
     GRAD,
     HEADER,
     IDLE,
     KIND,
     OPERANDS,
+    REMAINDER,
     ROWS,
     SETTINGS,
     SIZE,
@@ -37,16 +43,20 @@ from torchgd.kernels.table import (
 from torchgd.kernels.tensor_view import (
     DATA,
     DEVICE,
+    DTYPE_OBJECTS,
+    END,
     FACTS,
-    FLOAT32,
-    FLOAT64,
-    FORMAT,
+    INT16,
     NONE,
+    REMAINDER_KEY,
     TRUE,
     VIEW_WORDS,
     dict_item,
+    dict_size,
+    dtype_of,
     float_value,
     is_dense,
+    is_scalar,
     is_tensor,
     list_append,
     list_item,
@@ -58,13 +68,19 @@ from torchgd.kernels.tensor_view import (
     tuple_size,
 )
 
-_PARAMS, _GRADS, _KEYS, _SETTINGS, _DIFFERENTIABLE = (
-    Group._fields.index(name) for name in ("params", "grads", "keys", "settings", "differentiable")
+_PARAMS, _GRADS, _KEYS, _SETTINGS, _DIFFERENTIABLE, _STATE_DTYPE = map(
+    Group._fields.index, ("params", "grads", "keys", "settings", "differentiable", "state_dtype")
 )
-_SPAN = 3  # words: the first byte, the byte after the last, and the row
+_DTYPES = len(DTYPES)
 _UNSORTED = -2
 _LOOKAHEAD = 4 * WIDTH  # words
 _pack_kind = helper(pack_kind)
+
+# Until a row is checked, its KIND is a request: a bit for each operand that its group needs, this
+# bit if the group may not be fused, and above it the state's dtype.
+_UNFUSED = 1 << OPERANDS
+_DTYPE_SHIFT = OPERANDS + 1
+_DEFAULT_DTYPE = _DTYPES
 
 
 class Scanner:
@@ -80,23 +96,22 @@ class Scanner:
         """Returns the kind of the rows that have a gradient, and the table selecting them.
 
         If they are of several kinds, the answer is EAGER and nothing is selected yet.
-        The plain weights and slots that the step will write are appended to `written`.
+        The plain tensors that the step will write, except the counts, are put in `written`.
         """
         rows = settings = 0
         for group in groups:
             rows += len(group.params)
             settings += len(group.settings)
         table = np.empty(HEADER + (rows + 1) * WIDTH + settings, np.int64)
-        spans = np.empty((rows * OPERANDS + 1, _SPAN), np.int64)
-        order = self._order
-        while True:
-            address, kind, blocks, writes = _scan(
-                id(groups), id(state), id(written), rows, FACTS, table, spans, order
-            )
-            if kind != _UNSORTED:
-                return kind, (table, address, blocks)
-            order = self._order = np.argsort(spans[:writes, 0])
+        spans = new_spans(rows)
+        address, kind, blocks = _scan(
+            id(groups), id(state), id(written), rows, FACTS, table, spans, self._order
+        )
+        if kind == _UNSORTED:
+            self._order = sort_written(spans)
             written.clear()
+            return self(groups, state, written)
+        return kind, (table, address, blocks)
 
 
 def kinds_of(table: Words) -> Words:
@@ -130,70 +145,47 @@ _select_rows = compile_cached(
 
 
 @helper
-def _mark_overlaps(table: Pointer, spans: Pointer, order: Pointer, writes: int, reads: int) -> bool:
-    """Mark EAGER the rows that share written memory. False if `order` does not sort the spans.
-
-    The written spans come first in `spans`; those of the gradients run from word `reads` to a
-    closing span of row 0.
-    """
-    low = high = owner = 0
-    for i in range(writes):
-        span = order[i] * _SPAN
-        if spans[span] < low:
-            return False
-        low = spans[span]
-        if low < high:
-            table[owner + KIND] = table[spans[span + 2] + KIND] = EAGER
-        if spans[span + 1] > high:
-            high, owner = spans[span + 1], spans[span + 2]
-        spans[span + 1] = high  # from here on, the furthest end so far
-
-    while spans[reads + 2]:
-        before, count = 0, writes  # how many written spans start before this gradient ends
-        while count:
-            half = count + 1 >> 1
-            before += half * (spans[order[before + half - 1] * _SPAN] < spans[reads + 1])
-            count -= half
-        while before and spans[order[before - 1] * _SPAN + 1] > spans[reads]:
-            before -= 1
-            table[spans[reads + 2] + KIND] = table[spans[order[before] * _SPAN + 2] + KIND] = EAGER
-        reads += _SPAN
-    return True
+def _request(group: int, facts: Pointer) -> int:
+    """What a group asks of each of its rows."""
+    request = 1 << WEIGHT | 1 << GRAD
+    for i in range(REMAINDER - STATE):
+        request |= (tuple_item(tuple_item(group, _KEYS), i) != facts[NONE]) << STATE + i
+    if tuple_item(group, _DIFFERENTIABLE) == facts[TRUE]:
+        request |= _UNFUSED
+    dtype = 0
+    while dtype < _DTYPES and facts[DTYPE_OBJECTS + dtype] != tuple_item(group, _STATE_DTYPE):
+        dtype += 1
+    return request | dtype << _DTYPE_SHIFT
 
 
 @helper
 def _collect(address: int, groups: int, state: int, facts: Pointer) -> None:
-    """Copy the settings to the table, and put Python objects in the rows' operand columns.
+    """Copy the settings to the table, and put each row's request and Python objects in it.
 
-    Each row's KIND is left as the bit mask of the operands that it needs, which is 0 for an idle
-    row, and negative if its group may not be fused. A missing object is 0.
+    An object that is missing or not needed is 0.
     """
     table = pointer(address, np.int64)
     row, setting = HEADER, HEADER + (table[ROWS] + 1) * WIDTH
+    has_state = dict_size(state) > 0
     for number in range(list_size(groups)):
         group = list_item(groups, number)
-        settings, keys = tuple_item(group, _SETTINGS), tuple_item(group, _KEYS)
         params, grads = tuple_item(group, _PARAMS), tuple_item(group, _GRADS)
-        kept = 0
-        for i in range(GRAD - STATE):
-            kept |= (tuple_item(keys, i) != facts[NONE]) << i
-        needs = 1 << WEIGHT | kept << STATE | 1 << GRAD
-        if tuple_item(group, _DIFFERENTIABLE) == facts[TRUE]:
-            needs -= 1 << OPERANDS
-
+        keys, request = tuple_item(group, _KEYS), _request(group, facts)
         for index in range(list_size(params)):
             param, grad = list_item(params, index), list_item(grads, index)
             table[row + WEIGHT], table[row + GRAD], table[row + SETTINGS] = param, grad, setting
-            table[row + KIND] = IDLE if grad == facts[NONE] else needs
-            own_state = dict_item(state, param) if table[row + KIND] and kept else 0
-            for i in range(GRAD - STATE):
-                tensor = (
-                    dict_item(own_state, tuple_item(keys, i)) if own_state and kept >> i & 1 else 0
-                )
-                table[row + STATE + i] = tensor
+            table[row + KIND] = IDLE if grad == facts[NONE] else request
+            entries = dict_item(state, param) if has_state & (grad != facts[NONE]) else 0
+            for operand in range(STATE, REMAINDER):
+                tensor = 0
+                if (entries != 0) & (request >> operand & 1):
+                    tensor = dict_item(entries, tuple_item(keys, operand - STATE))
+                table[row + operand] = tensor
                 prefetch(tensor)
+            table[row + REMAINDER] = dict_item(entries, facts[REMAINDER_KEY]) if entries else 0
             row += WIDTH
 
+        settings = tuple_item(group, _SETTINGS)
         for i in range(tuple_size(settings)):
             value = tuple_item(settings, i)
             if not is_tensor(value, facts):  # the back end fills in tensors
@@ -202,15 +194,56 @@ def _collect(address: int, groups: int, state: int, facts: Pointer) -> None:
 
 
 @helper
-def _fits(operand: int, size: int, view: Pointer, weight: Pointer) -> bool:
-    """Whether a kernel can use this plain tensor as this operand."""
+def _state_dtype(request: int, weight_dtype: int) -> int:
+    if request >> _DTYPE_SHIFT != _DEFAULT_DTYPE:
+        return request >> _DTYPE_SHIFT
+    return FLOAT64 if weight_dtype == FLOAT64 else FLOAT32
+
+
+@helper
+def _fits(operand: int, request: int, view: Pointer, weight: Pointer) -> bool:
+    """Whether a kernel can use this plain tensor as this operand of a row with this weight."""
+    dtype = dtype_of(view)
     if operand == WEIGHT:
-        dtype, device_type = weight[FORMAT] >> 32, weight[DEVICE] & 0xFFFFFFFF
-        supported = ((dtype == FLOAT32) | (dtype == FLOAT64)) & (device_type <= CUDA)
-        return bool(supported & ((size == 0) | is_dense(weight)))
+        known = (dtype < _DTYPES) & (view[DEVICE] & 0xFFFFFFFF <= CUDA)
+        return bool(known & ((view[END] == 0) | is_dense(view)))
     if operand == COUNT:
-        return bool((view[FORMAT] == FLOAT64 << 32) & (view[DEVICE] == weight[DEVICE]))
-    return bool(same_layout(view, weight))
+        return bool((dtype == FLOAT64) & is_scalar(view) & (view[DEVICE] == weight[DEVICE]))
+    if operand == GRAD:
+        right = dtype < _DTYPES
+    elif operand == REMAINDER:
+        right = (dtype == INT16) & (dtype_of(weight) >= BFLOAT16)
+    else:
+        right = dtype == _state_dtype(request, dtype_of(weight))
+    return bool(right & same_layout(view, weight))
+
+
+@helper
+def _check_row(table: Pointer, row: int, spans: Pointer, written: int, facts: Pointer) -> int:
+    """Turn a row's objects into the addresses of their elements, and return its kind."""
+    weight_address, view_address = stack_words(VIEW_WORDS), stack_words(VIEW_WORDS)
+    weight = pointer(weight_address, np.int64)
+    request = table[row + KIND] | (table[row + REMAINDER] != 0) << REMAINDER
+    safe = request & _UNFUSED == 0
+    for operand in range(OPERANDS):
+        if not request >> operand & 1:
+            continue
+        tensor, into = table[row + operand], view_address if operand else weight_address
+        size, view = read_view(tensor, into, facts), pointer(into, np.int64)
+        if view[END]:
+            add_span(spans, view[DATA], view[END], row, operand != GRAD)
+        if (size >= 0) & (operand != COUNT) & (operand != GRAD):
+            list_append(written, tensor)
+        safe = safe and size >= 0 and _fits(operand, request, view, weight)
+        table[row + operand] = view[DATA]
+        if operand == WEIGHT:
+            table[row + SIZE] = size
+            request |= (safe and dtype_of(weight) >= BFLOAT16) << REMAINDER
+    if not safe:
+        return EAGER
+    dtype, grad_dtype = dtype_of(weight), dtype_of(pointer(view_address, np.int64))
+    dtypes = dtype, grad_dtype, _state_dtype(request, dtype)
+    return _pack_kind(weight[DEVICE] & 15, weight[DEVICE] >> 32, dtypes, request >> STATE & 15)
 
 
 def _scan_groups(
@@ -221,66 +254,37 @@ def _scan_groups(
     facts_array: Words,
     table_array: Words,
     spans_array: Words,
-    order_array: Words,
-) -> tuple[int, int, int, int]:
+    order: Words,
+) -> tuple[int, int, int]:
+    """The table's address, the kind that its rows have in common, and their number of blocks."""
     address: Any = np.int64(table_array.ctypes.data)
-    table, spans = pointer(address, np.int64), pointer(spans_array.ctypes.data, np.int64)
-    facts = pointer(facts_array.ctypes.data, np.int64)
-    weight_address, view_address = stack_words(VIEW_WORDS), stack_words(VIEW_WORDS)
-    weight, span = pointer(weight_address, np.int64), pointer(stack_words(2), np.int64)
-
+    table, facts = pointer(address, np.int64), pointer(facts_array.ctypes.data, np.int64)
+    spans = pointer(start_spans(spans_array), np.int64)
     table[ROWS] = rows
     pointer(address, np.float64)[CLIP] = 1.0
     _collect(address, groups, state, facts)
 
-    writes, reads = 0, rows * OPERANDS * _SPAN  # spans fill from both ends
-    spans[reads + 2] = 0
     end = HEADER + rows * WIDTH
-    for row in range(HEADER, end, WIDTH):  # turn each object into the address of its elements
-        needs = table[row + KIND]
-        if needs == IDLE:
-            continue
-        safe = needs > 0
-        for operand in range(OPERANDS):
-            if not needs >> operand & 1:
-                continue
-            if row + _LOOKAHEAD < end:
+    for row in range(HEADER, end, WIDTH):
+        if row + _LOOKAHEAD < end:
+            for operand in range(OPERANDS):
                 prefetch_view(table[row + _LOOKAHEAD + operand], facts)
-            tensor, into = table[row + operand], view_address if operand else weight_address
-            span[1] = 0
-            size = read_view(tensor, into, span, facts)
-            if span[1]:
-                if operand == GRAD:
-                    at = reads = reads - _SPAN
-                else:
-                    at, writes = writes * _SPAN, writes + 1
-                spans[at], spans[at + 1], spans[at + 2] = span[0], span[1], row
-            if (size >= 0) & (operand < COUNT):
-                list_append(written, tensor)
-            view = pointer(into, np.int64)
-            safe = safe and size >= 0 and _fits(operand, size, view, weight)
-            table[row + operand] = view[DATA]
-            if operand == WEIGHT:
-                table[row + SIZE] = size
+        if table[row + KIND] != IDLE:
+            table[row + KIND] = _check_row(table, row, spans, written, facts)
+    if not mark_overlaps(table, spans, pointer(order.ctypes.data, np.int64), order.size):
+        return address, _UNSORTED, 0
 
-        device, itemsize = weight[DEVICE], weight[FORMAT] >> 43 & 31
-        kind = _pack_kind(device & 15, device >> 32 & 255, itemsize, needs >> STATE & 15)
-        table[row + KIND] = kind if safe else EAGER
-
-    order = pointer(order_array.ctypes.data, np.int64)
-    if order_array.size != writes or not _mark_overlaps(table, spans, order, writes, reads):
-        return address, _UNSORTED, 0, writes
     common = IDLE
     for row in range(HEADER, end, WIDTH):
         kind = table[row + KIND]
         if (kind != IDLE) & (kind != common):
             common = kind if common == IDLE else EAGER
-    return address, common, _select_rows(address, common) if common > 0 else 0, writes
+    return address, common, _select_rows(address, common) if common > 0 else 0
 
 
 _scan = compile_cached(
     numba.njit,
     _scan_groups,
-    "UniTuple(int64, 4)(int64, int64, int64, int64, i8[::1], i8[::1], i8[:, ::1], i8[::1])",
+    "UniTuple(int64, 3)(int64, int64, int64, int64, i8[::1], i8[::1], i8[::1], i8[::1])",
     no_cfunc_wrapper=True,
 )

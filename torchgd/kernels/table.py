@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchgd.kernels.rule import Group
+from torchgd.kernels.rule import Group, compute_dtype
 
 Words: TypeAlias = NDArray[np.int64]
 
@@ -36,41 +36,61 @@ HEADER = 6
 WEIGHT = 0
 STATE = 1  # three slots
 COUNT = 4
-GRAD = 5
-OPERANDS = 6
-START = 6
-SIZE = 7  # elements
-SETTINGS = 8  # where in the table the group's settings are
-RATE = 9  # float64, set by the counting kernel
-ROOT = 10  # likewise
-KIND = 11  # IDLE, EAGER, or a packed `Kind`
-WIDTH = 12
+REMAINDER = 5  # of a half-precision weight
+GRAD = 6
+OPERANDS = 7
+START = 7
+SIZE = 8  # elements
+SETTINGS = 9  # where in the table the group's settings are
+RATE = 10  # float64, set by the counting kernel
+ROOT = 11  # likewise
+KIND = 12  # IDLE, EAGER, or a packed `Kind`
+WIDTH = 13
 
 IDLE = 0  # there is no gradient
 EAGER = -1  # no kernel may touch the row
 
 CPU, CUDA = 1, 2  # DLPack's device types
 
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+FLOAT32, FLOAT64, BFLOAT16, FLOAT16 = range(4)
+
 
 class Kind(NamedTuple):
     """What the rows of one launch have in common."""
 
     device: torch.device
-    itemsize: int  # 4 for float32, 8 for float64
+    weight: torch.dtype
+    grad: torch.dtype
+    state: torch.dtype
     slots: tuple[bool, ...]  # which of the three are kept
     counted: bool
 
+    @property
+    def real(self) -> torch.dtype:
+        return compute_dtype(self.weight)
 
-def pack_kind(device_type: int, device_index: int, itemsize: int, kept: int) -> int:
-    """`kept` has a bit for each of a group's `Keys`."""
-    return device_index << 12 | device_type << 8 | itemsize << 4 | kept
+    @property
+    def has_remainder(self) -> bool:
+        return self.weight != self.real
+
+    @property
+    def rounds_state(self) -> bool:
+        return self.state == torch.bfloat16 and any(self.slots)
+
+
+def pack_kind(device_type: int, device_index: int, dtypes: tuple[int, int, int], kept: int) -> int:
+    """`dtypes` are positions in `DTYPES`, and `kept` has a bit for each of a group's `Keys`."""
+    weight, grad, state = dtypes
+    return device_index << 14 | device_type << 10 | state << 8 | grad << 6 | weight << 4 | kept
 
 
 def unpack_kind(packed: int) -> Kind:
-    on_cuda = packed >> 8 & 15 == CUDA
-    device = torch.device("cuda", packed >> 12) if on_cuda else torch.device("cpu")
+    on_cuda = packed >> 10 & 15 == CUDA
+    device = torch.device("cuda", packed >> 14) if on_cuda else torch.device("cpu")
+    weight, grad, state = (DTYPES[packed >> bit & 3] for bit in (4, 6, 8))
     *slots, counted = (bool(packed >> bit & 1) for bit in range(4))
-    return Kind(device, packed >> 4 & 15, tuple(slots), counted)
+    return Kind(device, weight, grad, state, tuple(slots), counted)
 
 
 def tensor_settings(table: Words, groups: list[Group]) -> list[tuple[int, torch.Tensor]]:

@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from numba import types
 
+from torchgd.kernels.half import REMAINDER
 from torchgd.kernels.native import Pointer, call_c, helper, pointer, prefetch
+from torchgd.kernels.table import DTYPES
 
 _object = types.int64
 list_size = types.ExternalFunction("PyList_Size", types.int64(_object))
@@ -22,6 +24,7 @@ list_item = types.ExternalFunction("PyList_GetItem", _object(_object, types.int6
 list_append = types.ExternalFunction("PyList_Append", types.int32(_object, _object))
 tuple_size = types.ExternalFunction("PyTuple_Size", types.int64(_object))
 tuple_item = types.ExternalFunction("PyTuple_GetItem", _object(_object, types.int64))
+dict_size = types.ExternalFunction("PyDict_Size", types.int64(_object))
 dict_item = types.ExternalFunction("PyDict_GetItem", _object(_object, _object))  # 0 if absent
 float_value = types.ExternalFunction("PyFloat_AsDouble", types.float64(_object))
 _type_of = types.ExternalFunction("PyObject_Type", _object(_object))
@@ -29,19 +32,25 @@ _is_subtype = types.ExternalFunction("PyType_IsSubtype", types.int32(_object, _o
 _release = types.ExternalFunction("Py_DecRef", types.void(_object))
 _clear_error = types.ExternalFunction("PyErr_Clear", types.void())
 
-# A DLTensor, as little-endian words.
+# A view: a DLTensor, as little-endian words, and one word more.
 DATA = 0
 DEVICE = 1  # type | index << 32
 FORMAT = 2  # dimensions | dtype << 32
 SHAPE = 3
 STRIDES = 4
 _BYTE_OFFSET = 5
-VIEW_WORDS = 6
+END = 6  # the byte after the last element; 0 if there is none, or the memory cannot be seen
+VIEW_WORDS = 7
 
-FLOAT32, FLOAT64 = (2 | bits << 8 | 1 << 16 for bits in (32, 64))  # code, bits and lanes
+# DLPack's code, bits and lanes for each of `DTYPES`, and for int16.
+_FORMATS = tuple(
+    code | bits << 8 | 1 << 16 for code, bits in ((2, 32), (2, 64), (4, 16), (2, 16), (0, 16))
+)
+INT16 = len(DTYPES)
 
 # Facts about this process, which cached code must not have built in.
-NONE, TRUE, _TENSOR, _PARAMETER, _EXPORT, _IMPL, _KEYS, _PLAIN, _LAZY = range(9)
+NONE, TRUE, REMAINDER_KEY, _TENSOR, _PARAMETER, _EXPORT, _IMPL, _KEYS, _PLAIN, _LAZY = range(10)
+DTYPE_OBJECTS = 10  # and on, for each of `DTYPES`
 
 
 def _word_index(address: int, words: int, value: int) -> int:
@@ -66,8 +75,16 @@ def _process_facts() -> np.ndarray:
     plain = _key_bits(
         "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
     )
-    objects = map(id, (None, True, torch.Tensor, torch.nn.Parameter))
-    facts = [*objects, export, impl, keys, plain, _key_bits("Negative", "Conjugate")]
+    objects = map(id, (None, True, REMAINDER, torch.Tensor, torch.nn.Parameter))
+    facts = [
+        *objects,
+        export,
+        impl,
+        keys,
+        plain,
+        _key_bits("Negative", "Conjugate"),
+        *map(id, DTYPES),
+    ]
     return np.array(facts, np.uint64).view(np.int64)
 
 
@@ -96,12 +113,14 @@ def prefetch_view(tensor: int, facts: Pointer) -> None:
 
 
 @helper
-def read_view(tensor: int, address: int, span: Pointer, facts: Pointer) -> int:
-    """Fill the view at `address`, and `span` with the range of bytes that `tensor` covers.
+def read_view(tensor: int, address: int, facts: Pointer) -> int:
+    """Fill the view at `address`.
 
     Returns the number of elements, or -1 unless it is a plain tensor whose values are the ones
-    in its memory. `span` is left alone if the memory cannot be seen.
+    in its memory.
     """
+    view = pointer(address, np.int64)
+    view[END] = 0
     if tensor == 0:
         return -1
     cls = _class_of(tensor)
@@ -116,7 +135,6 @@ def read_view(tensor: int, address: int, span: Pointer, facts: Pointer) -> int:
         _clear_error()
         return -1
 
-    view = pointer(address, np.int64)
     shape, strides = pointer(view[SHAPE], np.int64), pointer(view[STRIDES], np.int64)
     size, extent = 1, 1
     for dim in range(view[FORMAT] & 0xFFFFFFFF):
@@ -127,9 +145,23 @@ def read_view(tensor: int, address: int, span: Pointer, facts: Pointer) -> int:
             return -1
         view[DATA] += view[_BYTE_OFFSET]
         itemsize = view[FORMAT] >> 43 & 31
-        span[0], span[1] = view[DATA], view[DATA] + extent * itemsize
+        view[END] = view[DATA] + extent * itemsize
         unusual |= view[DATA] & itemsize - 1  # misaligned
     return size if exact & (unusual == 0) else -1
+
+
+@helper
+def dtype_of(view: Pointer) -> int:
+    """A position in `DTYPES`, or INT16, or more than that for any other dtype."""
+    dtype = 0
+    while dtype <= INT16 and _FORMATS[dtype] != view[FORMAT] >> 32:
+        dtype += 1
+    return dtype
+
+
+@helper
+def is_scalar(view: Pointer) -> bool:
+    return bool(view[FORMAT] & 0xFFFFFFFF == 0)
 
 
 @helper
@@ -149,8 +181,8 @@ def is_dense(view: Pointer) -> bool:
 
 @helper
 def same_layout(view: Pointer, model: Pointer) -> bool:
-    """Whether two views agree in device, dtype, sizes and every stride that matters."""
-    if (view[DEVICE] != model[DEVICE]) | (view[FORMAT] != model[FORMAT]):
+    """Whether two views agree in device, sizes and every stride that matters."""
+    if (view[DEVICE] != model[DEVICE]) | ((view[FORMAT] ^ model[FORMAT]) & 0xFFFFFFFF != 0):
         return False
     for dim in range(view[FORMAT] & 0xFFFFFFFF):
         size = pointer(view[SHAPE], np.int64)[dim]

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from torchgd.kernels.rule import Factors, Keys, Number, Rule, State
 from torchgd.optim.base import FusedOptimizer
 from torchgd.optim.options import Extras, Options
-from torchgd.optim.state import as_count, new_slot
+from torchgd.optim.state import repairs
 from torchgd.optim.terms import descent_gradient, inverse_root, shared_settings, shrink
 
 if TYPE_CHECKING:
@@ -90,8 +90,9 @@ class Adagrad(FusedOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
+        keys, start = self._keys(param_group), self._slot_start(param_group)
         for param in param_group["params"]:  # at once, so that `share_memory` has state to share
-            self.state[param] = {"step": as_count(param), "sum": self._new_slot(param, param_group)}
+            self.state[param] = repairs(param, {}, keys, param_group["state_dtype"], start)
 
     def share_memory(self) -> None:
         """Move the sums to shared memory, for training in several processes."""
@@ -105,8 +106,8 @@ class Adagrad(FusedOptimizer):
     def _keys(self, options: Options) -> Keys:
         return "sum", None, None, "step"
 
-    def _new_slot(self, param: Tensor, group: Options) -> Tensor:
-        return new_slot(param, float(group["initial_accumulator_value"]))
+    def _slot_start(self, group: Options) -> float:
+        return float(group["initial_accumulator_value"])
 
     def _is_local(self, settings: Settings) -> bool:
         return bool(settings.weight_decay == settings.l1 == 0)

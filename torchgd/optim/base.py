@@ -15,8 +15,9 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
-from torchgd.kernels.dispatch import Dispatcher, Members
-from torchgd.kernels.rule import Group, Guard, Keys, Number, Rule
+from torchgd.kernels.dispatch import Dispatcher
+from torchgd.kernels.rule import Group, Guard, Keys, Number, Places, Rule
+from torchgd.kernels.shards import Peers, dtensor_class
 from torchgd.optim import checkpoint
 from torchgd.optim.options import (
     EXTRAS,
@@ -27,7 +28,8 @@ from torchgd.optim.options import (
     check_option,
 )
 from torchgd.optim.reader import GroupReader, tensor_positions
-from torchgd.optim.state import as_count, describe, find_mismatch, new_slot
+from torchgd.optim.sharding import zero_peers
+from torchgd.optim.state import describe, find_mismatch, repairs
 
 
 class FusedOptimizer(Optimizer):
@@ -41,6 +43,8 @@ class FusedOptimizer(Optimizer):
         skip_nonfinite: a step with a NaN or inf gradient changes nothing.
         l1: a proximal L1 penalty, for a loss that has no L1 term of its own. The fixed point
             minimises `loss + l1·‖w‖₁`, with exact zeros. It may differ between groups.
+        state_dtype: the dtype of the moments. By default it is float32 for half-precision weights,
+            and else the weight's. `torch.bfloat16` halves them, and rounds them without bias.
 
     Attributes:
         grad_norm: the last step's norm before clipping, a fresh 0-d tensor each time; None
@@ -53,6 +57,7 @@ class FusedOptimizer(Optimizer):
 
     grad_norm: Tensor | None = None
     _skipped: Number = 0
+    _peers: Peers | None = None  # who has the other parameters, under ZeroRedundancyOptimizer
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], extras: Extras) -> None:
         if unknown := extras.keys() - EXTRAS.keys():
@@ -60,6 +65,7 @@ class FusedOptimizer(Optimizer):
         # A subclass may have put options of its own in `self.defaults` already.
         self.defaults = {**defaults, **vars(self).get("defaults", {}), **EXTRAS, **extras}
         self.param_groups = []
+        self._peers = zero_peers()
         self._reset_caches()
         self._check_group(self.defaults)
         super().__init__(params, self.defaults)
@@ -78,8 +84,9 @@ class FusedOptimizer(Optimizer):
         """The settings for a parameter whose state has only just been made."""
         return settings
 
-    def _new_slot(self, param: Tensor, group: Options) -> Tensor:
-        return new_slot(param, 0.0)
+    def _slot_start(self, group: Options) -> float:
+        """The value that new state is filled with."""
+        return 0.0
 
     def _is_local(self, settings: Any) -> bool:
         """Whether a zero gradient changes nothing, so that a sparse one need not be made dense."""
@@ -152,6 +159,8 @@ class FusedOptimizer(Optimizer):
             self.grad_norm = _as_grad_norm(norm, groups)
         if guard.skip_nonfinite:
             skipped = guard.skips(norm)
+            if isinstance(skipped, Tensor) and not isinstance(self._skipped, Tensor):
+                _refuse_capture()  # a replay could not add to a Python number
             self._skipped += skipped
             if made and skipped:  # the only wait for a GPU, and only in a step that makes state
                 for param, key in made:
@@ -160,42 +169,48 @@ class FusedOptimizer(Optimizer):
                         del self.state[param]
 
     def _prepare(
-        self, made: list[tuple[Tensor, str]], groups: list[Group], members: Members
+        self, made: list[tuple[Tensor, str]], groups: list[Group], places: Places
     ) -> list[Group] | None:
         """Check the parameters that the kernels turned down, then complete their state.
 
         Notes new entries in `made`. Returns the groups to step if any state has changed.
         """
-        for group, index in members:
-            self._check_param(group.params[index], group.grads[index], group.keys)
+        for number, index in places:
+            self._check_param(groups[number], index)
 
-        changed = False
-        options = dict(zip(map(id, groups), self.param_groups, strict=True))
-        for group, index in members:
+        changed, fresh = False, set()
+        for number, index in places:
+            group, start = groups[number], self._slot_start(self.param_groups[number])
             param = group.params[index]
-            for key in filter(None, group.keys):
-                state = self.state[param]
-                old = state.get(key)
-                if old is None:
+            entries = self.state.get(param, {})
+            for key, value in repairs(param, entries, group.keys, group.state_dtype, start).items():
+                _refuse_capture()  # every replay would reset the state
+                changed = True
+                if entries.get(key) is None:
                     made.append((param, key))
-                if key == group.keys[-1]:
-                    state[key] = as_count(param, 0.0 if old is None else old)
-                elif old is None:
-                    state[key] = self._new_slot(param, options[id(group)])
-                changed |= state[key] is not old
+                    if key in self._slot_names:
+                        fresh.add(id(param))
+                if value is None:
+                    del self.state[param][key]
+                else:
+                    self.state[param][key] = value
         if not changed:
             return None
-        fresh = {id(param) for param, _ in made}
         return [run for group in groups for run in self._split_fresh(group, fresh)]
 
-    def _check_param(self, param: Tensor, grad: Tensor, keys: Keys) -> None:
-        state = self.state.get(param, {})
-        slots = {key: state[key] for key in keys[:-1] if key and state.get(key) is not None}
+    def _check_param(self, group: Group, index: int) -> None:
+        param, grad, state = group.params[index], group.grads[index], self.state
+        entries = state.get(param, {})
+        slots = {
+            key: entries[key] for key in group.keys[:-1] if key and entries.get(key) is not None
+        }
         problem = find_mismatch(param, {**slots, "gradient": grad})
         if grad.layout != torch.strided and not self._takes_sparse:
             problem = (
                 f"has a sparse gradient: {type(self).__name__} does not support sparse gradients"
             )
+        if group.differentiable and isinstance(param, dtensor_class()):
+            problem = "is a DTensor, which differentiable=True does not support"
         if problem:
             raise RuntimeError(f"{describe(param, self.param_groups)} {problem}")
 
@@ -269,11 +284,20 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for options in (self.defaults, *self.param_groups):  # a pickle may predate an option
+            options.update({name: EXTRAS[name] for name in EXTRAS.keys() - options.keys()})  # type: ignore[literal-required]
         self._reset_caches()
 
     def _reset_caches(self) -> None:
         self._reader = GroupReader(tuple(self.defaults))
-        self._dispatcher = Dispatcher(self._rule)
+        self._dispatcher = Dispatcher(self._rule, self._peers)
+
+
+def _refuse_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "this step makes state, so it cannot be captured in a CUDA graph; take one step first"
+        )
 
 
 def _as_grad_norm(norm: Number, groups: list[Group]) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgd.kernels.half import REMAINDER
 from torchgd.optim.options import EXTRAS, RANGES
-from torchgd.optim.state import as_count, describe, empty_slot
+from torchgd.optim.state import as_count, describe, empty_slot, is_remainder
 
 
 def match_groups(
@@ -64,29 +65,37 @@ def copy_state(
 ) -> dict[Any, Any]:
     """The saved state by parameter, with each slot copied into its parameter's layout."""
 
-    def copy_entry(param: Tensor, key: str, value: Any) -> Any:
+    def copy_entry(param: Tensor, state_dtype: torch.dtype | None, key: str, value: Any) -> Any:
         if key == "step":
             return as_count(param, float(value))
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
-        if key not in slot_names:
+        if key not in (*slot_names, REMAINDER):
             return value.to(param.device, copy=True)
         if value.shape != param.shape:
             raise ValueError(
                 f"{describe(param, optimizer.param_groups)} has shape {tuple(param.shape)}, "
                 f"but the checkpoint's {key} has shape {tuple(value.shape)}"
             )
-        return empty_slot(param).copy_(value.detach().to_dense())
+        dense = value if value.layout == torch.strided else value.to_dense()
+        return empty_slot(param, value.dtype if key == REMAINDER else state_dtype).copy_(
+            dense.detach()
+        )
 
     params = {
-        saved_id: param
+        saved_id: (param, group["state_dtype"])
         for group, own in zip(groups, optimizer.param_groups, strict=True)
         for saved_id, param in zip(group["params"], own["params"], strict=True)
     }
     state = {}
     for saved_id, entries in saved_state.items():
-        if (param := params.get(saved_id)) is None:
+        if saved_id not in params:
             state[saved_id] = entries  # a user's own entry
-        else:
-            state[param] = {key: copy_entry(param, key, value) for key, value in entries.items()}
+            continue
+        param, state_dtype = params[saved_id]
+        state[param] = {
+            key: copy_entry(param, state_dtype, key, value)
+            for key, value in entries.items()
+            if key != REMAINDER or is_remainder(param, value)
+        }
     return state

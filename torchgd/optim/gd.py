@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from torchgd.kernels.shards import dtensor_class
 from torchgd.optim.line_search import LineSearch
 from torchgd.optim.options import Options
 from torchgd.optim.sgd import SGD
@@ -50,13 +51,15 @@ class GD(SGD):
             raise ValueError("line_search=True needs step(closure), to evaluate the loss")
         for group in self.param_groups:
             self._check_search(group)
+            if self._peers or any(isinstance(param, dtensor_class()) for param in group["params"]):
+                raise ValueError("line_search=True needs whole parameters, not a rank's shard")
         with torch.enable_grad():
             loss = closure()
         if loss is None:
             raise ValueError("line_search=True needs the closure to return the loss")
 
         groups, guard = self._reader.gather(self)
-        search = LineSearch(groups, loss, closure)
+        search = LineSearch(groups, self.state, loss, closure)
         if not search.is_finite():
             if not (guard and guard.skip_nonfinite):
                 raise ValueError(

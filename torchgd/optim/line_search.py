@@ -2,13 +2,14 @@
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchgd.kernels.eager import as_real
+from torchgd.kernels.half import REMAINDER
 from torchgd.kernels.rule import Group
 
 # The share of the predicted fall that a step must achieve. On a quadratic, a third accepts up to
@@ -27,8 +28,20 @@ class _Verdict(enum.Enum):
 class LineSearch:
     """One step's search along the gradients in `groups`, over a factor on every group's `lr`."""
 
-    def __init__(self, groups: list[Group], loss: Any, closure: Callable[[], Any]) -> None:
-        self._closure = closure
+    def __init__(
+        self,
+        groups: list[Group],
+        state: Mapping[Tensor, Any],
+        loss: Any,
+        closure: Callable[[], Any],
+    ) -> None:
+        self._closure, self._state = closure, state
+        self._remainders = {
+            param: entries[REMAINDER].clone()
+            for group in groups
+            for param in group.params
+            if REMAINDER in (entries := state.get(param, {}))
+        }
         self._sign: float = groups[0].settings.sign
         self.loss = _as_float(loss)
         dtype = loss.dtype if isinstance(loss, Tensor) else torch.float64
@@ -128,6 +141,10 @@ class LineSearch:
     def _return_to_start(self) -> None:
         for param, start, _, _ in self._starts:
             param.copy_(start)
+            if param in self._remainders:
+                self._state[param][REMAINDER] = self._remainders[param].clone()
+            else:
+                self._state.get(param, {}).pop(REMAINDER, None)
 
 
 def _as_float(loss: Any) -> float:

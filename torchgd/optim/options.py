@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
+import torch
 from torch import Tensor
 
 Options = Mapping[str, Any]
@@ -16,9 +17,13 @@ class Extras(TypedDict, total=False):
     max_grad_norm: float | None
     skip_nonfinite: bool
     l1: float
+    state_dtype: torch.dtype | None
 
 
-EXTRAS: Extras = {"max_grad_norm": None, "skip_nonfinite": False, "l1": 0.0}
+EXTRAS: Extras = {"max_grad_norm": None, "skip_nonfinite": False, "l1": 0.0, "state_dtype": None}
+
+# float16 lacks the range for a squared gradient.
+STATE_DTYPES = (None, torch.bfloat16, torch.float32, torch.float64)
 
 WHOLE_OPTIMIZER = ("max_grad_norm", "skip_nonfinite", "line_search")
 """Kept in every group, so that checkpoints and wrappers carry them, and equal in all."""
@@ -66,6 +71,8 @@ def check_number(name: str, value: Any, allowed: Range = _NON_NEGATIVE) -> None:
 def check_option(name: str, group: Options) -> None:
     """Raise if the group's option of this name is out of range."""
     value, allowed = group[name], RANGES.get(name)
+    if name == "state_dtype" and value not in STATE_DTYPES:
+        raise ValueError(f"state_dtype must be one of {STATE_DTYPES}, got {value!r}")
     if allowed is None or (name == "max_grad_norm" and value is None):
         return
     if name == "betas":

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Sized
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchgd.kernels.rule import Group, Guard
 from torchgd.optim.options import RANGES, Options, check_agreement, check_option
+from torchgd.optim.sharding import refuse_flat_shards
 
 if TYPE_CHECKING:
     from torchgd.optim.base import FusedOptimizer
@@ -47,7 +49,10 @@ class GroupReader:
                 and reading.constant
                 and all(map(operator.is_, self._values(group), reading.values))
             ):
-                reading = self._last[number] = self.read(optimizer, group, reading)
+                last, reading = reading, self.read(optimizer, group, reading)
+                if reading.guard and not (last and last.guard):
+                    refuse_flat_shards(group["params"])
+                self._last[number] = reading
             if number and reading.guard != guard:
                 check_agreement(optimizer.param_groups)
             guard = reading.guard
@@ -69,9 +74,7 @@ class GroupReader:
         constant = True
         for name in changed:
             value = options[name] = group[name]
-            if name not in RANGES or (name == "max_grad_norm" and value is None):
-                continue
-            if type(value) is float:
+            if type(value) is float or name not in RANGES or value is None:
                 check_option(name, group)
                 continue
             parts: Any = value if name == "betas" and isinstance(value, Sized) else (value,)
@@ -82,12 +85,16 @@ class GroupReader:
             options[name] = numbers if name == "betas" else numbers[0]
 
         settings = optimizer._settings(options)
+        keys, state_dtype = optimizer._keys(options), options["state_dtype"]
+        if state_dtype == torch.bfloat16 and any(keys):
+            keys = (*keys[:3], "step")  # the count seeds the rounding
         fields = (
-            optimizer._keys(options),
+            keys,
             settings,
             bool(options["differentiable"]),
             () if constant else tensor_positions(settings),
             optimizer._is_local(settings),
+            state_dtype,
         )
         max_norm, skip = options["max_grad_norm"], bool(options["skip_nonfinite"])
         guard = None

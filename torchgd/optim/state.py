@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgd.kernels.eager import compute_dtype
+from torchgd.kernels.half import CODECS, REMAINDER
+from torchgd.kernels.rule import Keys, compute_dtype
 from torchgd.kernels.threads import fill
 
 
@@ -34,10 +35,16 @@ def find_mismatch(param: Tensor, companions: Mapping[str, Any]) -> str | None:
             )
         if tensor.device != param.device:
             return f"is on {param.device}, but its {name} is on {tensor.device}"
+        if name != "gradient" and _sharding(tensor) != _sharding(param):
+            return f"is sharded as {_sharding(param)}, but its {name} as {_sharding(tensor)}"
     for name, tensor in {"weight": param, **companions}.items():
         if name != "gradient" and _is_expanded(tensor):
             return f"cannot be updated in place: its {name} is expanded; clone it first"
     return None
+
+
+def _sharding(tensor: Tensor) -> object:
+    return getattr(tensor, "device_mesh", None), getattr(tensor, "placements", None)
 
 
 def _is_expanded(tensor: Tensor) -> bool:
@@ -48,16 +55,49 @@ def _is_expanded(tensor: Tensor) -> bool:
     )
 
 
-def empty_slot(param: Tensor) -> Tensor:
+def repairs(
+    param: Tensor, entries: Mapping[str, Any], keys: Keys, dtype: torch.dtype | None, start: float
+) -> dict[str, Tensor | None]:
+    """What a step needs changed in a parameter's state: new tensors, and None for one to delete.
+
+    `dtype` is the group's `state_dtype`, and `start` the value of a new slot.
+    """
+    wanted: dict[str, Any] = {}
+    for key in filter(None, keys[:-1]):
+        if (slot := entries.get(key)) is None:
+            value = complex(start, start) if param.is_complex() else start
+            wanted[key] = fill(empty_slot(param, dtype), value)
+        else:
+            wanted[key] = slot.to(_slot_dtype(param, dtype))
+    if key := keys[-1]:
+        wanted[key] = as_count(param, entries.get(key, 0.0))
+
+    remainder = entries.get(REMAINDER)
+    if param.dtype not in CODECS:
+        wanted[REMAINDER] = None
+    elif not is_remainder(param, remainder) or find_mismatch(param, {REMAINDER: remainder}):
+        # Code that resizes or casts torch's state knows nothing of this entry, so it starts anew.
+        wanted[REMAINDER] = fill(torch.empty_like(param, dtype=torch.int16), 0)
+    return {key: value for key, value in wanted.items() if value is not entries.get(key)}
+
+
+def is_remainder(param: Tensor, value: Any) -> bool:
+    """Whether `value` can still be a remainder. `torch.optim` spoils one by casting it."""
+    return param.dtype in CODECS and isinstance(value, Tensor) and value.dtype == torch.int16
+
+
+def empty_slot(param: Tensor, state_dtype: torch.dtype | None) -> Tensor:
     """An unfilled state tensor that is laid out like `param`."""
-    return torch.empty_like(param, dtype=compute_dtype(param))
+    return torch.empty_like(param, dtype=_slot_dtype(param, state_dtype))
 
 
-def new_slot(param: Tensor, start: float) -> Tensor:
-    return fill(empty_slot(param), complex(start, start) if param.is_complex() else start)
+def _slot_dtype(param: Tensor, state_dtype: torch.dtype | None) -> torch.dtype:
+    if state_dtype is None or param.is_complex():
+        return compute_dtype(param.dtype)
+    return state_dtype
 
 
-def as_count(param: Tensor, count: float | Tensor = 0.0) -> Tensor:
+def as_count(param: Tensor, count: float | Tensor) -> Tensor:
     """A step count in the kernels' form; `count` itself if it has that form.
 
     float64 counts exactly, where float32 stops at 2²⁴. On CUDA the count lives on the device,

@@ -1,0 +1,34 @@
+"""Notices when an optimizer sees only a part of the model, so that its norm is never per shard."""
+
+import inspect
+import sys
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from torchgd.kernels.shards import Peers
+
+
+def zero_peers() -> Peers | None:
+    """The ranks of the `ZeroRedundancyOptimizer` whose constructor is running, if one is.
+
+    It passes its inner optimizer nothing but that rank's parameters and the user's options, so
+    only the call stack tells.
+    """
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frame = inspect.currentframe() if module else None
+    while frame:
+        if frame.f_globals is vars(module) and frame.f_code.co_name == "__init__":
+            zero = frame.f_locals["self"]
+            return Peers((zero.process_group,), zero._default_device)
+        frame = frame.f_back
+    return None
+
+
+def refuse_flat_shards(params: Iterable[Tensor]) -> None:
+    """Raise if `FullyShardedDataParallel` has left plain tensors that are secretly shards."""
+    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+        raise ValueError(
+            "max_grad_norm and skip_nonfinite would see only this rank's shard under "
+            "FullyShardedDataParallel; use its clip_grad_norm_, or fully_shard instead"
+        )
