@@ -63,16 +63,11 @@ for (rule, (*slots, counted)), each in [
         assert ptx[-1].count(".param .u64") >= 2
         if kernel is not kernels.count:
             assert re.search(r"ld\.global\.v[24]\.b(32|64)", ptx[-1]), "narrow loads"
+    assert "st.shared" not in ptx[-1], "the update reshuffles its operands"
     if each in dtypes:
         wide = "ld.global.v2.b64" if double in each else "ld.global.v4.b32"
         assert wide in ptx[-1], "narrow loads"
         assert double not in each or ".f32" not in ptx[-1], "single precision in a float64 update"
-    print(
-        each,
-        slots,
-        ptx[-1].count("st.shared"),
-        sorted(set(re.findall(r"(?:ld|st)\.global\S+", ptx[-1]))),
-    )
 
 for dtype, (d, k) in itertools.product(
     (torch.float32, torch.float64), ((1, 1), (20, 3), (128, 70))

@@ -1,6 +1,7 @@
 """The table of rules that drives the tests, and a way to run one of ours beside torch's."""
 
 import copy
+import io
 import json
 import os
 import subprocess
@@ -62,6 +63,10 @@ def torch_class(name):
 
 def assert_close(actual, expected):
     """Equal but for the rounding of a few steps in the tensors' own precision."""
+    if isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
+        return
     tolerance = 1e-11 if expected.dtype in (torch.float64, torch.complex128) else 1e-5
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
@@ -86,6 +91,13 @@ def give_grads(params):
 def snapshot(optimizer):
     params = [p.detach().clone() for group in optimizer.param_groups for p in group["params"]]
     return params, copy.deepcopy(optimizer.state_dict()["state"])
+
+
+def through_a_file(saved):
+    file = io.BytesIO()
+    torch.save(saved, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
 
 
 class Pair:
@@ -138,6 +150,8 @@ def saved_by_each_release(test_file):
     """Runs a test on the contents of each file in the `saved` folder beside it."""
 
     def as_tensor(entry):
+        if entry.keys() == {"dtype"}:
+            return getattr(torch, entry["dtype"])
         if "tensor" not in entry:
             return entry
         return torch.tensor(entry["tensor"], dtype=getattr(torch, entry["dtype"]))

@@ -1,5 +1,4 @@
 import copy
-import io
 import pickle
 
 import pytest
@@ -12,18 +11,12 @@ from helpers import (
     give_grads,
     saved_by_each_release,
     snapshot,
+    through_a_file,
     torch_class,
     weights,
 )
 
 import torchgd
-
-
-def through_a_file(saved):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def stepped(optimizer):
@@ -97,6 +90,14 @@ def test_float32_moments_of_half_weights_are_not_rounded():
     assert_identical(snapshot(other), snapshot(original))
 
 
+def test_a_pickle_from_before_an_option_existed_steps():
+    old = stepped(torchgd.Adam(weights(3, device="cpu"))).__getstate__()
+    del old["defaults"]["state_dtype"], old["param_groups"][0]["state_dtype"]
+    optimizer = torchgd.Adam.__new__(torchgd.Adam)
+    optimizer.__setstate__(old)
+    assert [state["step"].item() for state in stepped(optimizer).state.values()] == [2]
+
+
 def test_a_sparse_momentum_buffer_loads():
     pair = Pair("SGD", lambda: weights((4, 2), device="cpu"), momentum=0.9)
     pair.step(gradient=lambda _, param: torch.randn_like(param).to_sparse())
@@ -158,12 +159,15 @@ def test_load_hooks_see_the_whole_state():
 @saved_by_each_release(__file__)
 def test_checkpoints_of_every_release_resume(runs):
     """Each file has `state_dict`s as a release wrote them, and the weights one step later."""
-    for name, run in runs.items():
-        model = torchgd.LinearRegression()
+    for label, run in runs.items():
+        model = torch.nn.Linear(2, 1, dtype=run["model"]["weight"].dtype)
         model.load_state_dict(run["model"])
-        optimizer = getattr(torchgd, name)(model.parameters())
+        optimizer = getattr(torchgd, label.split()[0])(model.parameters())
         state = {int(key): value for key, value in run["optimizer"]["state"].items()}
         optimizer.load_state_dict(run["optimizer"] | {"state": state})
-        model.loss(torch.eye(2), torch.tensor([3.0, -1.0])).backward()
+        X, y = torch.eye(2).to(model.weight), torch.tensor([[3.0], [-1.0]]).to(model.weight)
+        (model(X) - y).square().mean().div(2).backward()
         optimizer.step()
         assert_close(model.weight.detach(), run["next_weight"])
+        for key, value in run.get("next_state", {}).items():
+            assert_close(optimizer.state[model.weight][key], value)

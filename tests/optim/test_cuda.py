@@ -1,10 +1,11 @@
-"""What only concerns CUDA. All but the first test need a GPU."""
+"""What only concerns CUDA. Most of these tests need a GPU."""
 
+import math
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import Pair, assert_close, full_rules, give_grads, run_python, weights
+from helpers import Pair, assert_identical, full_rules, give_grads, run_python, snapshot, weights
 
 import torchgd
 from torchgd.kernels import dispatch
@@ -17,7 +18,7 @@ def test_kernels_compile(architecture):
     pytest.importorskip("triton")
     script = Path(__file__).parent.parent / "compile_kernels.py"
     output = run_python(script, architecture, TRITON_INTERPRET=None)
-    assert output.count("compiled update") == 14
+    assert output.count("compiled update") == 24
     assert output.count("compiled cross_products") == 12
 
 
@@ -81,9 +82,40 @@ def test_launches_do_not_grow_with_the_tensors():
 
 @needs_gpu
 @full_rules
-def test_clipping_across_devices(name, options):
-    make = lambda: weights(5, device="cpu") + weights(6, device="cuda")  # noqa: E731
-    Pair(name, make, max_grad_norm=0.5, **options).step(3)
+def test_one_optimizer_spans_devices(name, options):
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    make = lambda: [weights(6, device=device)[0] for device in devices]  # noqa: E731
+    pair = Pair(name, make, max_grad_norm=0.5, **options)
+    pair.ours.param_groups[0].update(skip_nonfinite=True)
+    params = pair.ours.param_groups[0]["params"]
+    for skips, culprit in enumerate(params, start=1):
+        pair.step()
+        culprit.grad[0] = math.nan
+        before = snapshot(pair.ours)
+        pair.ours.step()
+        assert_identical(snapshot(pair.ours), before)
+        assert pair.ours.skipped_steps == skips
+
+
+def test_one_step_joins_both_compilers(backend, monkeypatch, fused_only):
+    """A stand-in for two devices: Triton's interpreter takes float64, and Numba float32."""
+    if backend != "interpreter":
+        pytest.skip("only the interpreter needs a stand-in")
+
+    def kernels_for(rule, packed):
+        kind = dispatch.unpack_kind(packed)
+        module = dispatch.load("cuda" if kind.weight == torch.float64 else "cpu")
+        return module, module.Kernels(rule, kind)
+
+    monkeypatch.setattr(dispatch, "kernels_for", kernels_for)
+    params = [torch.zeros(1), torch.zeros(1, dtype=torch.float64)]
+    optimizer = torchgd.SGD(params, lr=1, max_grad_norm=1.0, skip_nonfinite=True)
+    for grads in ([math.nan, 1], [3, 4], [1, math.inf]):
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = torch.full_like(param, grad)
+        optimizer.step()
+    assert [param.item() for param in params] == pytest.approx([-0.6, -0.8])
+    assert optimizer.skipped_steps == 2
 
 
 @needs_gpu
@@ -95,14 +127,43 @@ def test_without_triton(monkeypatch):
 
 
 @needs_gpu
-def test_a_captured_step_replays():
-    pair = Pair("Adam", lambda: weights(5, device="cuda"))
-    pair.ours.param_groups[0]["capturable"] = True
-    pair.step()
+@full_rules
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+@pytest.mark.parametrize("mode", ["auto", "eager"])
+def test_a_graph_replays_as_the_steps_would(name, options, dtype, mode, monkeypatch):
+    monkeypatch.setenv("TORCHGD_BACKEND", mode)
+    lr = torch.tensor(0.1, device="cuda")
+    guards = {"max_grad_norm": 0.5, "skip_nonfinite": True, "state_dtype": dtype}
+    params = weights(3000, 5, device="cuda", dtype=dtype)
+    twins = [param.detach().clone() for param in params]
+    give_grads(params)
+    for param, twin in zip(params, twins, strict=True):
+        twin.grad = param.grad
+    captured, direct = (
+        getattr(torchgd, name)(each, lr, **guards, **options) for each in (params, twins)
+    )
+    captured.step(), direct.step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        pair.ours.step()
-    for _ in range(3):
-        graph.replay()
-        pair.theirs.step()
-    assert_close(*pair.pairs()[0])
+        captured.step()
+
+    for rate, first in [(0.2, 1), (0.3, math.nan), (0.05, 2)]:
+        lr.fill_(rate)
+        params[0].grad.normal_()[0] = first
+        [torch.ones(64).pin_memory() for _ in range(20)]  # would overwrite a table that was freed
+        graph.replay(), direct.step()
+        assert_identical(snapshot(captured), snapshot(direct))
+        assert_identical(captured.grad_norm, direct.grad_norm)
+    assert captured.skipped_steps == 1
+
+
+def test_a_step_that_makes_state_is_not_captured(monkeypatch):
+    params = weights(3, device="cpu")
+    give_grads(params)
+    optimizer = torchgd.Adam(params)
+    before = snapshot(optimizer)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="take one step first"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)

@@ -136,6 +136,7 @@ BAD_OPTIONS = [
     ("RMSprop", {"alpha": 1.5}, r"alpha must be in \[0, 1\]"),
     ("Momentum", {"momentum": -0.1}, r"momentum must be in \[0, inf\)"),
     ("Momentum", {"momentum": 1, "l1": 0.1}, r"momentum must be in \[0, 1\) when l1"),
+    ("Adam", {"state_dtype": torch.float16}, "state_dtype must be one of .*, got torch.float16"),
     ("SGD", {"l1": -1}, r"l1 must be in \[0, inf\)"),
     ("SGD", {"max_grad_norm": math.nan}, r"max_grad_norm must be in \[0, inf\]"),
 ]

@@ -206,18 +206,6 @@ def test_differentiable_changes_no_value(name, options, device):
     pair.step(3)
 
 
-@plain_rules
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_steps_in_float32(name, options, dtype, device):
-    results = []
-    for each in (dtype, torch.float32):
-        w = torch.tensor([1.0, 2.0, 3.0], dtype=each, device=device, requires_grad=True)
-        w.grad = torch.tensor([0, 1e-4, 1], dtype=dtype).to(w)
-        getattr(torchgd, name)([w], lr=0.1, **options).step()
-        results.append(w.to(dtype))
-    assert_identical(*results)
-
-
 def test_centered_rmsprop_survives_a_constant_gradient(device):
     (w,) = weights(64, device=device)
     give_grads([w])

@@ -225,6 +225,7 @@ class Batch:
         self, kernels: Kernels, selection: Selection, groups: list[Group], guard: Guard | None
     ) -> None:
         self._kernels, self._guard = kernels, guard
+        self._groups = groups  # the table alone would not keep a temporary gradient alive
         self._table, self._address, self._blocks = selection
         for word, value in tensor_settings(self._table, groups):
             self._table.view(np.float64)[word] = value.item()

@@ -58,6 +58,7 @@ class Batch:
     ) -> None:
         table, _, self._blocks = selection
         self._kernels, self._rows = kernels, int(table[ROWS])
+        self._groups = groups  # the table alone would not keep a temporary gradient alive
         clips = guard is not None and guard.max_norm < math.inf
         table.view(np.float64)[MAX_NORM] = guard.max_norm if guard and clips else -1.0
         table[SKIP] = guard is not None and guard.skip_nonfinite

@@ -40,6 +40,7 @@ REAL: Any = None
 WEIGHT_TYPE: Any = None
 GRAD_TYPE: Any = None
 SLOT_TYPE: Any = None
+VECTOR: Any = None
 HAS_REMAINDER: Any = None
 ROUNDS_STATE: Any = None
 KEEPS_A: Any = None
@@ -175,12 +176,11 @@ def _block_of(
     first: tl.tensor,
     dtype: tl.constexpr,
     size: tl.constexpr,
-    aligned: tl.constexpr,
+    vector: tl.constexpr,
 ) -> tl.tensor:
-    """Pointers to `size` elements of one operand. If `aligned`, they move 16 bytes at a time."""
+    """Pointers to `size` elements of one operand. A thread moves `vector` of them at once."""
     start = _pointer(tl.load(row + column), dtype) + first
-    if aligned:
-        start = tl.multiple_of(start, 16)
+    start = tl.multiple_of(start, vector * start.dtype.element_ty.primitive_bitwidth // 8)
     return start + tl.arange(0, size)
 
 
@@ -210,26 +210,27 @@ def _update_block(
     h: tl.tuple,
     factors: tl.tuple,
     size: tl.constexpr,
+    vector: tl.constexpr,
 ) -> None:
-    w_at = _block_of(row, WEIGHT, first, WEIGHT_TYPE, size, size == BLOCK)
+    w_at = _block_of(row, WEIGHT, first, WEIGHT_TYPE, size, vector)
     w = tl.load(w_at, mask)
-    g = tl.load(_block_of(row, GRAD, first, GRAD_TYPE, size, size == BLOCK), mask)
+    g = tl.load(_block_of(row, GRAD, first, GRAD_TYPE, size, vector), mask)
     r = tl.zeros((size,), tl.int16)
     a = tl.zeros((size,), SLOT_TYPE)
     b = a
     c = a
     t = tl.zeros((), tl.int64)
     if HAS_REMAINDER:
-        r_at = _block_of(row, REMAINDER, first, tl.int16, size, size == BLOCK)
+        r_at = _block_of(row, REMAINDER, first, tl.int16, size, vector)
         r = tl.load(r_at, mask)
     if KEEPS_A:
-        a_at = _block_of(row, STATE, first, SLOT_TYPE, size, size == BLOCK)
+        a_at = _block_of(row, STATE, first, SLOT_TYPE, size, vector)
         a = tl.load(a_at, mask)
     if KEEPS_B:
-        b_at = _block_of(row, STATE + 1, first, SLOT_TYPE, size, size == BLOCK)
+        b_at = _block_of(row, STATE + 1, first, SLOT_TYPE, size, vector)
         b = tl.load(b_at, mask)
     if KEEPS_C:
-        c_at = _block_of(row, STATE + 2, first, SLOT_TYPE, size, size == BLOCK)
+        c_at = _block_of(row, STATE + 2, first, SLOT_TYPE, size, vector)
         c = tl.load(c_at, mask)
     if ROUNDS_STATE:
         t = tl.load(_pointer(tl.load(row + COUNT), tl.float64)).to(tl.int64)
@@ -266,12 +267,12 @@ def update(address: tl.int64, norm_address: tl.int64, rows: tl.int32) -> None:
         for slot in tl.static_range(3):
             address_bits |= tl.load(row + STATE + slot)
         if (left >= BLOCK) & (address_bits % 16 == 0):
-            _update_block(row, first, None, h, factors, BLOCK)
+            _update_block(row, first, None, h, factors, BLOCK, VECTOR)
         else:  # in pieces, or this rare path's registers would limit the occupancy of all
             done = 0
             while (done < left) & (done < BLOCK):
                 _update_block(
-                    row, first + done, tl.arange(0, PIECE) < left - done, h, factors, PIECE
+                    row, first + done, tl.arange(0, PIECE) < left - done, h, factors, PIECE, 1
                 )
                 done += PIECE
 
@@ -289,10 +290,10 @@ def partial_norms(address: tl.int64, norms_address: tl.int64, rows: tl.int32) ->
         first = (block - tl.load(row + START)) * BLOCK
         left = tl.load(row + SIZE) - first
         if (left >= BLOCK) & (tl.load(row + GRAD) % 16 == 0):
-            g = tl.load(_block_of(row, GRAD, first, GRAD_TYPE, BLOCK, True))
+            g = tl.load(_block_of(row, GRAD, first, GRAD_TYPE, BLOCK, VECTOR))
         else:
             g = tl.load(
-                _block_of(row, GRAD, first, GRAD_TYPE, BLOCK, False), tl.arange(0, BLOCK) < left, 0
+                _block_of(row, GRAD, first, GRAD_TYPE, BLOCK, 1), tl.arange(0, BLOCK) < left, 0
             )
         value = function(g, 0).to(tl.float64)
         squares += value * value
@@ -307,11 +308,16 @@ def specialize(kernel: Any, update_rule: Rule, kind: table.Kind) -> Any:
         update: element.stepper(update_rule, kind),
         partial_norms: element.reader(kind.grad),
     }
+    # Operands that moved unequal numbers of elements would be reshuffled through shared memory.
+    moved = [kind.grad]
+    if kernel is update:
+        moved += [kind.weight, kind.state] if any(kind.slots) else [kind.weight]
     names = {
         "REAL": tl.constexpr(_STORED[kind.real]),
         "WEIGHT_TYPE": tl.constexpr(_STORED[kind.weight]),
         "GRAD_TYPE": tl.constexpr(_STORED[kind.grad]),
         "SLOT_TYPE": tl.constexpr(_STORED[kind.state]),
+        "VECTOR": tl.constexpr(16 // max(dtype.itemsize for dtype in moved)),
         "HAS_REMAINDER": tl.constexpr(kind.has_remainder),
         "ROUNDS_STATE": tl.constexpr(kind.rounds_state),
         "KEEPS_A": tl.constexpr(kind.slots[0]),

@@ -247,11 +247,7 @@ class FusedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        # torch keeps step counts on the CPU, and would wait for the GPU to read each of ours.
-        for saved_id, state in saved["state"].items():
-            count = state.get("step") if isinstance(state, dict) else None
-            if isinstance(count, Tensor) and count.is_cuda:
-                saved["state"][saved_id] = {**state, "step": count.cpu()}
+        saved["state"] = {key: checkpoint.portable(each) for key, each in saved["state"].items()}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

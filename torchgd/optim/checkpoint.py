@@ -1,14 +1,29 @@
-"""Matches a saved `state_dict`, ours or torch's, to an optimizer's parameters."""
+"""Writes state for a `state_dict`, and matches a saved one, ours or torch's, to the parameters."""
 
 import copy
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torchgd.kernels.half import REMAINDER
 from torchgd.optim.options import EXTRAS, RANGES
 from torchgd.optim.state import as_count, describe, empty_slot, is_remainder
+
+
+def portable(entries: Any) -> Any:
+    """A parameter's state as it is saved."""
+    if not isinstance(entries, dict):
+        return entries
+    saved = dict(entries)
+    # torch keeps step counts on the CPU, and would wait for the GPU to read each of ours.
+    if isinstance(saved.get("step"), Tensor) and saved["step"].is_cuda:
+        saved["step"] = saved["step"].cpu()
+    # Neither gloo nor NCCL can gather or broadcast int16.
+    if REMAINDER in saved and dist.is_available() and dist.is_initialized():
+        saved[REMAINDER] = saved[REMAINDER].int()
+    return saved
 
 
 def match_groups(
@@ -78,7 +93,7 @@ def copy_state(
                 f"but the checkpoint's {key} has shape {tuple(value.shape)}"
             )
         dense = value if value.layout == torch.strided else value.to_dense()
-        return empty_slot(param, value.dtype if key == REMAINDER else state_dtype).copy_(
+        return empty_slot(param, torch.int16 if key == REMAINDER else state_dtype).copy_(
             dense.detach()
         )
 

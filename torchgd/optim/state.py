@@ -78,12 +78,14 @@ def repairs(
     elif not is_remainder(param, remainder) or find_mismatch(param, {REMAINDER: remainder}):
         # Code that resizes or casts torch's state knows nothing of this entry, so it starts anew.
         wanted[REMAINDER] = fill(torch.empty_like(param, dtype=torch.int16), 0)
+    else:
+        wanted[REMAINDER] = entries[REMAINDER].short()
     return {key: value for key, value in wanted.items() if value is not entries.get(key)}
 
 
 def is_remainder(param: Tensor, value: Any) -> bool:
     """Whether `value` can still be a remainder. `torch.optim` spoils one by casting it."""
-    return param.dtype in CODECS and isinstance(value, Tensor) and value.dtype == torch.int16
+    return param.dtype in CODECS and getattr(value, "dtype", None) in (torch.int16, torch.int32)
 
 
 def empty_slot(param: Tensor, state_dtype: torch.dtype | None) -> Tensor:

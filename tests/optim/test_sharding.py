@@ -1,0 +1,50 @@
+"""DDP, ZeRO and FSDP2, as two gloo processes on loopback. See `sharding_checks.py`."""
+
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+CHECKS = [
+    "ddp_equals_one_process",
+    "ddp_ranks_round_alike",
+    "zero_clips_and_skips_globally",
+    "zero_with_a_rank_that_has_no_parameter",
+    "zero_resumes",
+    "fsdp_clips_and_skips_globally",
+    "fsdp_on_the_eager_back_end",
+    "fsdp_resumes_from_a_distributed_checkpoint",
+    "fsdp_state_is_gathered_and_scattered",
+    "every_placement_counts_once",
+    "what_would_act_per_shard_is_refused",
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """One launch runs every check, because starting takes longer than they do."""
+    folder, script = (
+        tmp_path_factory.mktemp("ranks"),
+        Path(__file__).with_name("sharding_checks.py"),
+    )
+    paths = [str(script.parent.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    env = {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": 1,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    with ThreadPoolExecutor(2) as pool:
+        outputs = pool.map(lambda rank: run_python(script, rank, folder, *CHECKS, **env), range(2))
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_two_ranks(check, outcomes):
+    for outcome in outcomes:
+        if outcome[check] != "passed":
+            pytest.fail(outcome[check], pytrace=False)
