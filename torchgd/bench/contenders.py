@@ -46,21 +46,21 @@ class WithMasters(Contender):
     """torch's accurate way to train half-precision weights: step float32 copies of them."""
 
     def __init__(self, make: Make, start: list[Tensor], clip_first: bool = False) -> None:
-        self._masters = [weight.float() for weight in start]
-        self._grads = [torch.empty_like(master) for master in self._masters]
-        for master, grad in zip(self._masters, self._grads, strict=True):
+        self.masters = [weight.float() for weight in start]
+        self._grads = [torch.empty_like(master) for master in self.masters]
+        for master, grad in zip(self.masters, self._grads, strict=True):
             master.grad = grad
         super().__init__(make, start, clip_first)
 
     def _stepped(self) -> list[Tensor]:
-        return self._masters
+        return self.masters
 
     @torch.no_grad()
     def step(self) -> None:
         grads: list[Any] = [param.grad for param in self.params]
         torch._foreach_copy_(self._grads, grads)
         super().step()
-        torch._foreach_copy_(self.params, self._masters)
+        torch._foreach_copy_(self.params, self.masters)
 
 
 def torch_modes(cls: Any, weight: Tensor) -> dict[str, dict[str, bool]]:

@@ -62,7 +62,7 @@ class Batch:
             rate, root = self._rule.corrections(h, t)
             count.add_(1 if skip is False else skip.logical_not().to(count.device))
 
-        operands = [param, entries.get(half.REMAINDER), *slots]
+        operands: list[Any] = [param, entries.get(half.REMAINDER), *slots]
         rows: Any = None
         if grad.is_sparse and group.local:  # touch only the rows that have a gradient
             grad = grad.coalesce()

@@ -69,8 +69,8 @@ def repairs(
             wanted[key] = fill(empty_slot(param, dtype), value)
         else:
             wanted[key] = slot.to(_slot_dtype(param, dtype))
-    if key := keys[-1]:
-        wanted[key] = as_count(param, entries.get(key, 0.0))
+    if count := keys[-1]:
+        wanted[count] = as_count(param, entries.get(count, 0.0))
 
     remainder = entries.get(REMAINDER)
     if param.dtype not in CODECS:
