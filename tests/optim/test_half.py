@@ -191,11 +191,23 @@ def test_pruning_need_not_know_of_the_remainder(device, fused_only):
 
 
 @pytest.mark.parametrize("layout", ["strided", "sparse", "differentiable"])
-def test_the_eager_back_end_keeps_the_remainder_too(layout):
-    w = torch.ones(4, 4, dtype=BF16)[:, :: 2 if layout == "strided" else 1]
+def test_awkward_parameters_keep_the_remainder_too(layout, device):
+    w = torch.ones(4, 4, dtype=BF16, device=device)[:, :: 2 if layout == "strided" else 1]
     w.grad = torch.ones_like(w).to_sparse() if layout == "sparse" else torch.ones_like(w)
-    repeat(torchgd.SGD([w], lr=2**-12, differentiable=layout == "differentiable"), 64)
+    repeat(torchgd.SGD([w], lr=2**-10, differentiable=layout == "differentiable"), 16)
     assert_identical(w, torch.full_like(w, 1 - 2**-6))
+
+
+def test_a_large_tensor_is_rounded_alike_whole_and_in_pieces(monkeypatch):
+    grad, states = torch.randn(700, 400).bfloat16(), []
+    for mode in ("auto", "eager"):
+        monkeypatch.setenv("TORCHGD_BACKEND", mode)
+        w = torch.ones_like(grad)
+        w.grad = grad
+        optimizer = torchgd.Momentum([w], lr=2**-10, momentum=0.5, state_dtype=BF16)
+        repeat(optimizer, 2)
+        states.append(snapshot(optimizer))
+    assert_identical(*states)
 
 
 def test_a_differentiable_step_has_a_gradient_through_the_rounding():

@@ -17,6 +17,7 @@ from helpers import (
 )
 
 import torchgd
+from torchgd.kernels import eager
 
 
 class Tagged(torch.Tensor):
@@ -92,6 +93,18 @@ def test_odd_weights(kind, device):
 @pytest.mark.parametrize("kind", DENSE_WEIGHTS)
 def test_dense_weights_in_any_layout_are_fused(kind, device, fused_only):
     _check_view(DENSE_WEIGHTS[kind], device, lambda _, param: torch.randn_like(param))
+
+
+def test_awkward_parameters_still_reach_a_kernel(backend, device, monkeypatch):
+    if not backend.endswith("eager"):
+        monkeypatch.setattr(eager.Batch, "_step", lambda *_: pytest.fail("reached no kernel"))
+
+    def make():
+        base = torch.randn(6, 8).to(device)
+        return [base[:, ::2], base[2:], *weights((3, 2), device=device, dtype=torch.complex64)]
+
+    pair = Pair("Adam", make, max_grad_norm=1.0, amsgrad=True)
+    pair.step(2, lambda _, param: ODD_GRADIENTS["transposed"](param.detach()))
 
 
 def test_weight_that_is_misaligned_for_its_dtype():

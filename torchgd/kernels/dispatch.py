@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ class Dispatcher:
 
     def __init__(self, rule: Rule, peers: shards.Peers | None) -> None:
         self._rule, self._peers, self._fuse = rule, peers, wants_kernels()
-        self._scanners: dict[object, Any] = {}
+        self._scanners: dict[object, Any] = defaultdict(lambda: load("scan").Scanner())
 
     def step(
         self,
@@ -71,8 +72,6 @@ class Dispatcher:
         """Plan for the tensors as they are. `name` tells apart the sets that one step scans."""
         written: list[Any] = []
         if self._fuse:
-            if name not in self._scanners:
-                self._scanners[name] = load("scan").Scanner()
             kind, selection = self._scanners[name](groups, state, written)
             if kind > IDLE and (batch := _batch(self._rule, kind, selection, groups, guard)):
                 return [batch], [], written
@@ -83,7 +82,18 @@ class Dispatcher:
             return batches, [], written
         places = ((n, i) for n, group in enumerate(groups) for i in range(len(group.params)))
         rest = list(itertools.compress(places, is_left))
-        return [*batches, eager.Batch(self._rule, groups, rest, state, guard)], rest, written
+        launch = functools.partial(self._launch_one, guard) if self._fuse else None
+        batches.append(eager.Batch(self._rule, groups, rest, state, guard, launch))
+        return batches, rest, written
+
+    def _launch_one(self, guard: Guard | None, norm: Number, group: Group, state: object) -> bool:
+        written: list[Any] = []
+        kind, selection = self._scanners["one"]([group], state, written)
+        if kind <= IDLE or not (batch := _batch(self._rule, kind, selection, [group], guard)):
+            return False
+        torch.autograd.graph.increment_version(written)
+        batch.apply(norm)
+        return True
 
 
 class _Shared:

@@ -1,21 +1,29 @@
-"""The eager back end: the rule on whole tensors, one parameter at a time, in order.
+"""The eager back end: one parameter at a time, in order.
 
-It takes whatever the kernels cannot: any device, dtype, layout or subclass, tensors that share
-memory, and steps that are being differentiated.
+It takes whatever the one launch for all tensors cannot. A parameter that is only awkward (strided,
+complex, sharing memory, with a transposed or sparse gradient) still reaches a kernel through
+`staging.py`. For the rest the rule runs on torch's own operations: any device, dtype or subclass,
+and steps that are being differentiated.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgd.kernels import half
+from torchgd.kernels import half, staging
 from torchgd.kernels.rule import Factors, Group, Guard, Number, Places, Rule, compute_dtype
+
+_PIECE = 2**17  # elements: the temporaries of so many stay in a CPU's cache
 
 
 class Batch:
-    """The parameters at some places of `groups`, for one step."""
+    """The parameters at some places of `groups`, for one step.
+
+    `launch(norm, group, state)` is a `staging.Launch`, or None if no compiler may be used.
+    """
 
     def __init__(
         self,
@@ -24,8 +32,9 @@ class Batch:
         places: Places,
         state: Mapping[Tensor, Any],
         guard: Guard | None,
+        launch: Callable[..., bool] | None,
     ) -> None:
-        self._rule, self._state, self._guard = rule, state, guard
+        self._rule, self._state, self._guard, self._launch = rule, state, guard, launch
         self._members = [(groups[number], index) for number, index in places]
 
     def norms(self) -> list[Tensor]:
@@ -45,52 +54,72 @@ class Batch:
             clip, skip = self._guard.clip(norm), self._guard.skips(norm)
         if skip is True:
             return
+        launch = self._launch and functools.partial(self._launch, norm)
         for group, index in self._members:
+            param, grad = group.params[index], group.grads[index]
+            entries = self._state.get(param, {})
+            *slots, count = (entries[key] if key else None for key in group.keys)
+            whole = [param, entries.get(half.REMAINDER), *slots]
             with torch.set_grad_enabled(group.differentiable):
-                self._update(group, group.params[index], group.grads[index], clip, skip)
+                rows, grad = _rows_and_values(grad, group.local)
+                operands = whole if rows is None else _select(whole, rows)
+                if not (launch and staging.step(launch, group, operands, grad, count)):
+                    self._step(group, operands, grad, count, clip, skip)
+                for target, part in zip(whole, operands, strict=True):
+                    if part is not target:
+                        target[rows] = part
 
-    def _update(
-        self, group: Group, param: Tensor, grad: Tensor, clip: Number, skip: Number
+    def _step(
+        self,
+        group: Group,
+        operands: list[Any],
+        grad: Tensor,
+        count: Any,
+        clip: Number,
+        skip: Number,
     ) -> None:
-        entries = self._state.get(param, {})
-        *slots, count = (entries[key] if key else None for key in group.keys)
-        clip, skip = _beside(clip, param), _beside(skip, param)
-        h = type(group.settings)(*(_beside(value, param) for value in group.settings))
+        """Update a weight, its remainder and its slots. Those that are not kept are None."""
+        weight = operands[0]
+        clip, skip = _beside(clip, weight), _beside(skip, weight)
+        h = group.settings
+        if group.tensor_settings:
+            h = type(h)(*(_beside(value, weight) for value in h))
         rate = root = 1.0
         if count is not None:
             t = count.item() + 1 if count.is_cpu else count + 1
             rate, root = self._rule.corrections(h, t)
             count.add_(1 if skip is False else skip.logical_not().to(count.device))
 
-        operands: list[Any] = [param, entries.get(half.REMAINDER), *slots]
-        rows: Any = None
-        if grad.is_sparse and group.local:  # touch only the rows that have a gradient
-            grad = grad.coalesce()
-            rows, grad = tuple(grad.indices()), grad.values()
-        elif grad.layout != torch.strided:
-            grad = grad.to_dense()
-        old = [each if each is None or rows is None else each[rows] for each in operands]
-        new = self._advance(group, old, grad, h, Factors(clip, rate, root), count)
-        for target, before, after in zip(operands, old, new, strict=True):
-            if target is None:
-                continue
-            if skip is not False:
-                after = torch.where(skip, before, after)
-            if rows is None:
-                target.copy_(after)
-            else:
-                target[rows] = after.to(target.dtype)
+        pieces, first = [[*operands, grad]], 0
+        if weight.is_cpu and weight.numel() > _PIECE and not group.differentiable:
+            rows = max(_PIECE * len(weight) // weight.numel(), 1)
+            pieces = [_select(pieces[0], slice(i, i + rows)) for i in range(0, len(weight), rows)]
+        for *stored, g in pieces:
+            new = self._advance(group, stored, g, h, Factors(clip, rate, root))
+            if (
+                group.state_dtype == torch.bfloat16
+                and count is not None
+                and not weight.is_complex()
+            ):
+                new[2:] = _round_slots(new[2:], first, count)
+                first += g.numel()
+            for target, value in zip(stored, new, strict=True):
+                if target is not None:
+                    target.copy_(value if skip is False else torch.where(skip, target, value))
 
     def _advance(
-        self, group: Group, stored: list[Any], grad: Tensor, h: Any, k: Factors, count: Any
+        self, group: Group, stored: list[Any], grad: Tensor, h: Any, k: Factors
     ) -> list[Any]:
-        """The next values of a weight, its remainder and its slots."""
+        """The next values of the operands, with the slots not yet rounded."""
         weight, remainder, *slots = stored
         real = compute_dtype(weight.dtype)
 
         def load(tensor: Tensor | None) -> Number:
-            # Autograd needs the old values after they are overwritten.
-            return 0.0 if tensor is None else as_real(tensor.to(real, copy=group.differentiable))
+            if tensor is None:
+                return 0.0
+            if tensor.dtype != real or group.differentiable:  # autograd will need the old values
+                tensor = tensor.to(real, copy=True)
+            return as_real(tensor)
 
         w = load(weight)
         if remainder is not None:
@@ -102,17 +131,35 @@ class Batch:
             rounded, remainder = write(w.detach())
             w = _in_place_of(w, rounded.view(weight.dtype))
 
-        new = [w, remainder, *state]
+        pairs = zip(stored, (w, remainder, *state), strict=True)
+        new = [None if old is None else value for old, value in pairs]
         if weight.is_complex():
-            pairs = zip(stored, new, strict=True)
-            return [None if old is None else torch.view_as_complex(each) for old, each in pairs]
-        if group.state_dtype == torch.bfloat16 and count is not None:
-            position = torch.arange(w.numel(), device=w.device).view(w.shape)
-            for i, noise in enumerate(half.slot_noise(position, count.long())):
-                if slots[i] is not None:
-                    rounded = half.round_at_random(state[i].detach(), noise)
-                    new[2 + i] = _in_place_of(state[i], rounded.view(torch.bfloat16))
+            return [each if each is None else torch.view_as_complex(each) for each in new]
         return new
+
+
+def _rows_and_values(grad: Tensor, local: bool) -> tuple[Any, Tensor]:
+    """The index of the rows that need an update, or None for all, and their dense gradient."""
+    if grad.is_sparse and local:
+        grad = grad.coalesce()
+        return tuple(grad.indices()), grad.values()
+    return None, grad if grad.layout == torch.strided else grad.to_dense()
+
+
+def _select(tensors: list[Any], index: Any) -> list[Any]:
+    return [tensor if tensor is None else tensor[index] for tensor in tensors]
+
+
+def _round_slots(slots: list[Any], first: int, count: Tensor) -> list[Any]:
+    """The slots in bfloat16, given the position of their first element."""
+    kept = next(slot for slot in slots if slot is not None)
+    position = torch.arange(first, first + kept.numel(), device=kept.device).view(kept.shape)
+    return [
+        slot
+        if slot is None
+        else _in_place_of(slot, half.round_at_random(slot.detach(), noise).view(torch.bfloat16))
+        for slot, noise in zip(slots, half.slot_noise(position, count.long()), strict=True)
+    ]
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Reading(NamedTuple):
 
     values: tuple[Any, ...]
     options: dict[str, Any]  # the same by name, with numbers as floats or 0-d tensors
-    constant: bool  # whether none of them can change in place
+    mutable: tuple[str, ...]  # the names of those that can change in place
     fields: tuple[Any, ...]  # of its `Group`, after `grads`
     guard: Guard | None
 
@@ -44,10 +44,10 @@ class GroupReader:
         guard = None
         for number, group in enumerate(optimizer.param_groups):
             reading = self._last.get(number)
-            if not (
-                reading
-                and reading.constant
-                and all(map(operator.is_, self._values(group), reading.values))
+            if (
+                not reading
+                or reading.mutable
+                or not all(map(operator.is_, self._values(group), reading.values))
             ):
                 last, reading = reading, self.read(optimizer, group, reading)
                 if reading.guard and not (last and last.guard):
@@ -66,23 +66,26 @@ class GroupReader:
         """Check the options that may have changed since `last`, and derive the settings."""
         values = self._values(group)
         changed: Iterable[str]
-        if last and last.constant:
-            options = dict(last.options)
-            changed = itertools.compress(self.names, map(operator.is_not, values, last.values))
+        if last:
+            options = last.options.copy()
+            replaced = itertools.compress(self.names, map(operator.is_not, values, last.values))
+            changed = {*replaced, *last.mutable}
         else:
             options, changed = {}, self.names
-        constant = True
+        mutable, has_tensors = [], False
         for name in changed:
             value = options[name] = group[name]
-            if type(value) is float or name not in RANGES or value is None:
+            if _is_final(name, value):
                 check_option(name, group)
                 continue
-            parts: Any = value if name == "betas" and isinstance(value, Sized) else (value,)
+            parts = value if name == "betas" and hasattr(value, "__len__") else (value,)
             if not any(isinstance(part, Tensor) and not part.is_cpu for part in parts):
                 check_option(name, group)  # anything else would wait for its device
-            constant &= type(parts) is tuple and all(isinstance(part, Real) for part in parts)
-            numbers = tuple(_as_number(part, group["differentiable"]) for part in parts)
-            options[name] = numbers if name == "betas" else numbers[0]
+            if type(parts) is not tuple or not all(isinstance(part, Real) for part in parts):
+                mutable.append(name)
+            numbers = [_as_number(part, group["differentiable"]) for part in parts]
+            has_tensors |= set(map(type, numbers)) != {float}
+            options[name] = tuple(numbers) if name == "betas" else numbers[0]
 
         settings = optimizer._settings(options)
         keys, state_dtype = optimizer._keys(options), options["state_dtype"]
@@ -92,7 +95,7 @@ class GroupReader:
             keys,
             settings,
             bool(options["differentiable"]),
-            () if constant else tensor_positions(settings),
+            tensor_positions(settings) if has_tensors else (),
             optimizer._is_local(settings),
             state_dtype,
         )
@@ -100,7 +103,14 @@ class GroupReader:
         guard = None
         if skip or max_norm is not None:
             guard = Guard(math.inf if max_norm is None else float(max_norm), skip)
-        return Reading(values, options, constant, fields, guard)
+        return Reading(values, options, tuple(mutable), fields, guard)
+
+
+def _is_final(name: str, value: Any) -> bool:
+    """Whether an option needs no conversion, and cannot change in place."""
+    if type(value) is tuple:
+        return set(map(type, value)) == {float}
+    return type(value) is float or value is None or name not in RANGES
 
 
 def tensor_positions(settings: tuple[Any, ...]) -> tuple[int, ...]:
