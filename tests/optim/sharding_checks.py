@@ -8,6 +8,7 @@ import copy
 import datetime
 import json
 import math
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -46,6 +47,11 @@ def network(dtype=torch.float32):
 
 def sharded(dtype=torch.float32):
     return fully_shard(network(dtype), mesh=init_device_mesh("cpu", (2,)))
+
+
+def flat(use_orig_params, dtype=torch.float32):
+    cpu = torch.device("cpu")
+    return FullyShardedDataParallel(network(dtype), device_id=cpu, use_orig_params=use_orig_params)
 
 
 def backward(model, t, rows=None):
@@ -267,11 +273,21 @@ def what_would_act_per_shard_is_refused():
         with pytest.raises(ValueError, match="line_search=True needs whole parameters"):
             optimizer.step(lambda: 0.0)
     for use_orig_params in (False, True):
-        flat = FullyShardedDataParallel(
-            network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
-        )
         with pytest.raises(ValueError, match="only this rank's shard"):
-            torchgd.SGD(flat.parameters(), max_grad_norm=1.0).step()
+            torchgd.SGD(flat(use_orig_params).parameters(), max_grad_norm=1.0).step()
+
+
+def the_older_fsdp_resumes_in_half_precision():
+    """With `use_orig_params=True` on the CPU, it overwrites the moments of torch's Adam too."""
+    model, other = (flat(use_orig_params=False, dtype=BF16) for _ in range(2))
+    optimizer, resumed = (torchgd.Adam(each.parameters(), lr=0.05) for each in (model, other))
+    train(model, optimizer, range(2))
+    other.load_state_dict(model.state_dict())
+    saved = FullyShardedDataParallel.optim_state_dict(model, optimizer)
+    resumed.load_state_dict(
+        FullyShardedDataParallel.optim_state_dict_to_load(other, resumed, saved)
+    )
+    assert_identical(train(other, resumed, range(2, 6)), train(model, optimizer, range(2, 6)))
 
 
 def main():
@@ -288,8 +304,9 @@ def main():
             outcomes[name] = "passed"
         except (Exception, pytest.fail.Exception):
             outcomes[name] = traceback.format_exc()
-    print(json.dumps(outcomes))
-    dist.destroy_process_group()
+    print(json.dumps(outcomes), flush=True)
+    dist.barrier()
+    os._exit(0)  # the meshes keep gloo's threads alive, and they can abort Python's shutdown
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ CHECKS = [
     "fsdp_state_is_gathered_and_scattered",
     "every_placement_counts_once",
     "what_would_act_per_shard_is_refused",
+    "the_older_fsdp_resumes_in_half_precision",
 ]
 
 

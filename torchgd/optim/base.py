@@ -247,7 +247,7 @@ class FusedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        saved["state"] = {key: checkpoint.portable(each) for key, each in saved["state"].items()}
+        saved["state"] = checkpoint.portable(self, saved["state"])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -9,21 +9,28 @@ from torch import Tensor
 
 from torchgd.kernels.half import REMAINDER
 from torchgd.optim.options import EXTRAS, RANGES
+from torchgd.optim.sharding import is_flat_shard
 from torchgd.optim.state import as_count, describe, empty_slot, is_remainder
 
 
-def portable(entries: Any) -> Any:
-    """A parameter's state as it is saved."""
-    if not isinstance(entries, dict):
-        return entries
-    saved = dict(entries)
-    # torch keeps step counts on the CPU, and would wait for the GPU to read each of ours.
-    if isinstance(saved.get("step"), Tensor) and saved["step"].is_cuda:
-        saved["step"] = saved["step"].cpu()
-    # Neither gloo nor NCCL can gather or broadcast int16.
-    if REMAINDER in saved and dist.is_available() and dist.is_initialized():
-        saved[REMAINDER] = saved[REMAINDER].int()
-    return saved
+def portable(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> dict[Any, Any]:
+    """The optimizer's packed `state`, in the form that is saved."""
+    remainder_dtype = torch.int16
+    if dist.is_available() and dist.is_initialized():
+        # Neither gloo nor NCCL can gather int16, and the older FSDP needs the moments' dtype.
+        remainder_dtype = torch.float32 if any(map(is_flat_shard, optimizer.state)) else torch.int32
+
+    def convert(key: str, value: Any) -> Any:
+        if key == "step" and isinstance(value, Tensor) and value.is_cuda:
+            return value.cpu()  # as torch keeps it; it would wait for the GPU to read each of ours
+        return value.to(remainder_dtype) if key == REMAINDER else value
+
+    return {
+        saved_id: {key: convert(key, value) for key, value in entries.items()}
+        if isinstance(entries, dict)
+        else entries
+        for saved_id, entries in state.items()
+    }
 
 
 def match_groups(

@@ -25,9 +25,13 @@ def zero_peers() -> Peers | None:
     return None
 
 
+def is_flat_shard(param: object) -> bool:
+    """Whether `FullyShardedDataParallel`, the older FSDP, has made this plain tensor a shard."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
 def refuse_flat_shards(params: Iterable[Tensor]) -> None:
-    """Raise if `FullyShardedDataParallel` has left plain tensors that are secretly shards."""
-    if any(getattr(param, "_fsdp_flattened", False) for param in params):
+    if any(map(is_flat_shard, params)):
         raise ValueError(
             "max_grad_norm and skip_nonfinite would see only this rank's shard under "
             "FullyShardedDataParallel; use its clip_grad_norm_, or fully_shard instead"

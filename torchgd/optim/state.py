@@ -9,6 +9,7 @@ from torch import Tensor
 from torchgd.kernels.half import CODECS, REMAINDER
 from torchgd.kernels.rule import Keys, compute_dtype
 from torchgd.kernels.threads import fill
+from torchgd.optim.sharding import is_flat_shard
 
 
 def describe(param: Tensor, param_groups: list[dict[str, Any]]) -> str:
@@ -85,7 +86,8 @@ def repairs(
 
 def is_remainder(param: Tensor, value: Any) -> bool:
     """Whether `value` can still be a remainder. `torch.optim` spoils one by casting it."""
-    return param.dtype in CODECS and getattr(value, "dtype", None) in (torch.int16, torch.int32)
+    saved = torch.float32 if is_flat_shard(param) else torch.int32  # see `checkpoint.portable`
+    return param.dtype in CODECS and getattr(value, "dtype", None) in (torch.int16, saved)
 
 
 def empty_slot(param: Tensor, state_dtype: torch.dtype | None) -> Tensor:
