@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchgd.kernels import half, staging
-from torchgd.kernels.rule import Factors, Group, Guard, Number, Places, Rule, compute_dtype
+from torchgd.kernels.rule import Factors, Group, Guard, Number, Places, Rule, as_real, compute_dtype
 
 _PIECE = 2**17  # elements: the temporaries of so many stay in a CPU's cache
 
@@ -59,7 +59,7 @@ class Batch:
             param, grad = group.params[index], group.grads[index]
             entries = self._state.get(param, {})
             *slots, count = (entries[key] if key else None for key in group.keys)
-            whole = [param, entries.get(half.REMAINDER), *slots]
+            whole: list[Any] = [param, entries.get(half.REMAINDER), *slots]
             with torch.set_grad_enabled(group.differentiable):
                 rows, grad = _rows_and_values(grad, group.local)
                 operands = whole if rows is None else _select(whole, rows)
@@ -160,11 +160,6 @@ def _round_slots(slots: list[Any], first: int, count: Tensor) -> list[Any]:
         else _in_place_of(slot, half.round_at_random(slot.detach(), noise).view(torch.bfloat16))
         for slot, noise in zip(slots, half.slot_noise(position, count.long()), strict=True)
     ]
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """Complex numbers as pairs of real ones, which is how torch's optimizers treat them."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _in_place_of(value: Tensor, nearby: Tensor) -> Tensor:

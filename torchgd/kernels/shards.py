@@ -20,7 +20,8 @@ class Peers(NamedTuple):
     def norm(self, own_norm: Number) -> Tensor:
         """The norm of all the parts. Every peer must call this, and all get the same bits."""
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        squares += own_norm.to(self.device) ** 2 if isinstance(own_norm, Tensor) else own_norm**2
+        squares += own_norm.to(self.device) if isinstance(own_norm, Tensor) else own_norm
+        squares.square_()
         for group in self.process_groups:
             dist.all_reduce(squares, group=group)
         return squares.sqrt()

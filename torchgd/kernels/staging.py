@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgd.kernels.half import REMAINDER
 from torchgd.kernels.loading import has_triton
-from torchgd.kernels.rule import Group
+from torchgd.kernels.rule import Group, as_real
 
 Launch = Callable[[Group, dict[Tensor, Any]], bool]
 """Updates a group, with this state, in a kernel; or returns False and changes nothing."""
@@ -27,11 +27,11 @@ def step(launch: Launch, group: Group, operands: list[Any], grad: Tensor, count:
     ):
         return False
     strides = (weight if weight.is_contiguous() else torch.empty_like(weight)).stride()
-    dense = [each if each is None else _laid_out(each, strides) for each in (*operands, grad)]
-    w, *state, g = (
-        torch.view_as_real(each) if each is not None and each.is_complex() else each
-        for each in dense
-    )
+    dense: list[Any] = [
+        each if each is None else _laid_out(each, strides) for each in (*operands, grad)
+    ]
+    real: list[Any] = [each if each is None else as_real(each) for each in dense]
+    w, *state, g = real
     entries = zip((REMAINDER, *group.keys), (*state, count), strict=True)
     state_dtype = None if weight.is_complex() else group.state_dtype
     alone = group._replace(params=[w], grads=[g], state_dtype=state_dtype)

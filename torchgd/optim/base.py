@@ -1,7 +1,6 @@
 """The base class, which owns the step, the state and the checkpoints."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,8 +15,8 @@ from torch.optim.optimizer import (
 )
 
 from torchgd.kernels.dispatch import Dispatcher
-from torchgd.kernels.rule import Group, Guard, Keys, Number, Places, Rule
-from torchgd.kernels.shards import Peers, dtensor_class
+from torchgd.kernels.rule import Group, Guard, Keys, Number, Rule
+from torchgd.kernels.shards import Peers
 from torchgd.optim import checkpoint
 from torchgd.optim.options import (
     EXTRAS,
@@ -27,9 +26,9 @@ from torchgd.optim.options import (
     check_agreement,
     check_option,
 )
-from torchgd.optim.reader import GroupReader, tensor_positions
+from torchgd.optim.preparation import Made, prepare, refuse_capture, take_back
+from torchgd.optim.reader import GroupReader
 from torchgd.optim.sharding import zero_peers
-from torchgd.optim.state import describe, find_mismatch, repairs
 
 
 class FusedOptimizer(Optimizer):
@@ -148,9 +147,9 @@ class FusedOptimizer(Optimizer):
         return step
 
     def _update(self, groups: list[Group], guard: Guard | None) -> None:
-        made: list[tuple[Tensor, str]] = []
+        made: Made = []
         norm = self._dispatcher.step(
-            groups, self.state, guard, functools.partial(self._prepare, made)
+            groups, self.state, guard, functools.partial(prepare, self, made)
         )
         self.grad_norm = None
         if guard is None:
@@ -160,77 +159,10 @@ class FusedOptimizer(Optimizer):
         if guard.skip_nonfinite:
             skipped = guard.skips(norm)
             if isinstance(skipped, Tensor) and not isinstance(self._skipped, Tensor):
-                _refuse_capture()  # a replay could not add to a Python number
+                refuse_capture()  # a replay could not add to a Python number
             self._skipped += skipped
             if made and skipped:  # the only wait for a GPU, and only in a step that makes state
-                for param, key in made:
-                    del self.state[param][key]
-                    if not self.state[param]:
-                        del self.state[param]
-
-    def _prepare(
-        self, made: list[tuple[Tensor, str]], groups: list[Group], places: Places
-    ) -> list[Group] | None:
-        """Check the parameters that the kernels turned down, then complete their state.
-
-        Notes new entries in `made`. Returns the groups to step if any state has changed.
-        """
-        for number, index in places:
-            self._check_param(groups[number], index)
-
-        changed, fresh = False, set()
-        for number, index in places:
-            group, start = groups[number], self._slot_start(self.param_groups[number])
-            param = group.params[index]
-            entries = self.state.get(param, {})
-            for key, value in repairs(param, entries, group.keys, group.state_dtype, start).items():
-                _refuse_capture()  # every replay would reset the state
-                changed = True
-                if entries.get(key) is None:
-                    made.append((param, key))
-                    if key in self._slot_names:
-                        fresh.add(id(param))
-                if value is None:
-                    del self.state[param][key]
-                else:
-                    self.state[param][key] = value
-        if not changed:
-            return None
-        return [run for group in groups for run in self._split_fresh(group, fresh)]
-
-    def _check_param(self, group: Group, index: int) -> None:
-        param, grad, state = group.params[index], group.grads[index], self.state
-        entries = state.get(param, {})
-        slots = {
-            key: entries[key] for key in group.keys[:-1] if key and entries.get(key) is not None
-        }
-        problem = find_mismatch(param, {**slots, "gradient": grad})
-        if grad.layout != torch.strided and not self._takes_sparse:
-            problem = (
-                f"has a sparse gradient: {type(self).__name__} does not support sparse gradients"
-            )
-        if group.differentiable and isinstance(param, dtensor_class()):
-            problem = "is a DTensor, which differentiable=True does not support"
-        if problem:
-            raise RuntimeError(f"{describe(param, self.param_groups)} {problem}")
-
-    def _split_fresh(self, group: Group, fresh: set[int]) -> list[Group]:
-        """`group` as runs of parameters, where `fresh` ones have their first step's settings."""
-        first = self._first_settings(group.settings)
-        if first is group.settings:
-            return [group]
-        runs = []
-        pairs = zip(group.params, group.grads, strict=True)
-        for is_fresh, run in itertools.groupby(pairs, lambda pair: id(pair[0]) in fresh):
-            params, grads = map(list, zip(*run, strict=True))
-            settings = first if is_fresh else group.settings
-            tensors = tensor_positions(settings)
-            runs.append(
-                group._replace(
-                    params=params, grads=grads, settings=settings, tensor_settings=tensors
-                )
-            )
-        return runs
+                take_back(self, made)
 
     # Groups, checkpoints and copies.
 
@@ -280,20 +212,14 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for options in (self.defaults, *self.param_groups):  # a pickle may predate an option
-            options.update({name: EXTRAS[name] for name in EXTRAS.keys() - options.keys()})  # type: ignore[literal-required]
+        for options in (self.defaults, *self.param_groups):
+            for name, default in EXTRAS.items():
+                options.setdefault(name, default)  # a pickle may predate the option
         self._reset_caches()
 
     def _reset_caches(self) -> None:
         self._reader = GroupReader(tuple(self.defaults))
         self._dispatcher = Dispatcher(self._rule, self._peers)
-
-
-def _refuse_capture() -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "this step makes state, so it cannot be captured in a CUDA graph; take one step first"
-        )
 
 
 def _as_grad_norm(norm: Number, groups: list[Group]) -> Tensor:
