@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchgd.kernels.rule import Group, Guard
 from torchgd.optim.options import RANGES, Options, check_agreement, check_option
+from torchgd.optim.sharding import refuse_flat_shards
 
 if TYPE_CHECKING:
     from torchgd.optim.base import FusedOptimizer
@@ -23,7 +25,7 @@ class Reading(NamedTuple):
 
     values: tuple[Any, ...]
     options: dict[str, Any]  # the same by name, with numbers as floats or 0-d tensors
-    constant: bool  # whether none of them can change in place
+    mutable: tuple[str, ...]  # the names of those that can change in place
     fields: tuple[Any, ...]  # of its `Group`, after `grads`
     guard: Guard | None
 
@@ -42,12 +44,15 @@ class GroupReader:
         guard = None
         for number, group in enumerate(optimizer.param_groups):
             reading = self._last.get(number)
-            if not (
-                reading
-                and reading.constant
-                and all(map(operator.is_, self._values(group), reading.values))
+            if (
+                not reading
+                or reading.mutable
+                or not all(map(operator.is_, self._values(group), reading.values))
             ):
-                reading = self._last[number] = self.read(optimizer, group, reading)
+                last, reading = reading, self.read(optimizer, group, reading)
+                if reading.guard and not (last and last.guard):
+                    refuse_flat_shards(group["params"])
+                self._last[number] = reading
             if number and reading.guard != guard:
                 check_agreement(optimizer.param_groups)
             guard = reading.guard
@@ -61,39 +66,51 @@ class GroupReader:
         """Check the options that may have changed since `last`, and derive the settings."""
         values = self._values(group)
         changed: Iterable[str]
-        if last and last.constant:
-            options = dict(last.options)
-            changed = itertools.compress(self.names, map(operator.is_not, values, last.values))
+        if last:
+            options = last.options.copy()
+            replaced = itertools.compress(self.names, map(operator.is_not, values, last.values))
+            changed = {*replaced, *last.mutable}
         else:
             options, changed = {}, self.names
-        constant = True
+        mutable, has_tensors = [], False
         for name in changed:
             value = options[name] = group[name]
-            if name not in RANGES or (name == "max_grad_norm" and value is None):
-                continue
-            if type(value) is float:
+            if _is_final(name, value):
                 check_option(name, group)
                 continue
-            parts: Any = value if name == "betas" and isinstance(value, Sized) else (value,)
+            parts = value if name == "betas" and hasattr(value, "__len__") else (value,)
             if not any(isinstance(part, Tensor) and not part.is_cpu for part in parts):
                 check_option(name, group)  # anything else would wait for its device
-            constant &= type(parts) is tuple and all(isinstance(part, Real) for part in parts)
-            numbers = tuple(_as_number(part, group["differentiable"]) for part in parts)
-            options[name] = numbers if name == "betas" else numbers[0]
+            if type(parts) is not tuple or not all(isinstance(part, Real) for part in parts):
+                mutable.append(name)
+            numbers = [_as_number(part, group["differentiable"]) for part in parts]
+            has_tensors |= set(map(type, numbers)) != {float}
+            options[name] = tuple(numbers) if name == "betas" else numbers[0]
 
         settings = optimizer._settings(options)
+        keys, state_dtype = optimizer._keys(options), options["state_dtype"]
+        if state_dtype == torch.bfloat16 and any(keys):
+            keys = (*keys[:3], "step")  # the count seeds the rounding
         fields = (
-            optimizer._keys(options),
+            keys,
             settings,
             bool(options["differentiable"]),
-            () if constant else tensor_positions(settings),
+            tensor_positions(settings) if has_tensors else (),
             optimizer._is_local(settings),
+            state_dtype,
         )
         max_norm, skip = options["max_grad_norm"], bool(options["skip_nonfinite"])
         guard = None
         if skip or max_norm is not None:
             guard = Guard(math.inf if max_norm is None else float(max_norm), skip)
-        return Reading(values, options, constant, fields, guard)
+        return Reading(values, options, tuple(mutable), fields, guard)
+
+
+def _is_final(name: str, value: Any) -> bool:
+    """Whether an option needs no conversion, and cannot change in place."""
+    if type(value) is tuple:
+        return set(map(type, value)) == {float}
+    return type(value) is float or value is None or name not in RANGES
 
 
 def tensor_positions(settings: tuple[Any, ...]) -> tuple[int, ...]:
