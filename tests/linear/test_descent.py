@@ -134,6 +134,17 @@ def test_an_epoch_in_many_calls(batch, form, rng, route, monkeypatch):
     assert_same(fit(form(X), y, ADAM, batch, 2, l1=0.1), loop(X, y, ADAM, batch, 2, l1=0.1))
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("l1", "l2"), [(0, 0), (0.02, 0), (0.01, 0.5), (0.01, 120), (0.01, 200)])
+def test_sparse_steps_that_skip_most_weights(batch, bias, l1, l2, rng, monkeypatch):
+    monkeypatch.setattr(load("descent_cpu"), "run", None)
+    X = rng.normal(size=(100, 300)) * (rng.random((100, 300)) < 0.01)
+    X[:, 0], Y, s = 1, rng.normal(size=(100, 2)), rng.uniform(1, 2, 100)
+    model = fit(sparse.csr_array(X), Y, SGD, batch, 3, l1, l2, bias, sample_weight=s)
+    assert_same(model, loop(X, Y, SGD, batch, 3, l1, l2, bias, s=s))
+
+
 def test_rows_without_weight_are_left_out(rng, put):
     X, y = correlated(rng, 14, 3)
     s = np.arange(14) % 3 * 1.0

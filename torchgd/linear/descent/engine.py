@@ -7,13 +7,15 @@ import torch
 
 from torchgd.kernels import descent
 from torchgd.kernels.descent import Method, Rows
+from torchgd.kernels.loading import load
 from torchgd.linear import dense
 from torchgd.linear.descent import blocks
 from torchgd.linear.descent.objective import Coordinates
-from torchgd.linear.inputs import Floats
+from torchgd.linear.inputs import Floats, is_sparse
 from torchgd.optim.base import FusedOptimizer
 
 _EXEMPT = 2.0**-300  # an L1 penalty too small to move a weight, which can still be divided by
+_LAZY_COST = 16  # of a weight that is stepped on its own, over one of many
 _NO_ROWS = Rows(None, None, None, None, 0)
 
 
@@ -40,6 +42,8 @@ class Engine:
         self.backend, self._device = blocks.backend_for(device, columns - 1), device
         self._coordinates, self._method = coordinates, method_of(optimizer, bool(l1.any()))
         self.steps = 0
+        as_given = not coordinates.origin.any() and (coordinates.units[:, :-1] == 1).all()
+        self._may_wait = as_given and not any(self._method.slots)
 
         units = coordinates.scale * coordinates.units
         strengths = np.where(l1 > 0, l1, _EXEMPT) if l1.any() else 1.0
@@ -55,6 +59,11 @@ class Engine:
             blocks.shift_of(coordinates.origin - offset, columns - 1), device
         )
 
+    def is_lazy(self, X: Any, batch: int) -> bool:
+        """Whether steps on such batches leave alone the weights that they do not need."""
+        few = is_sparse(X) and _LAZY_COST * batch * X.nnz < X.shape[0] * X.shape[1]
+        return bool(few and self._may_wait)
+
     def run(self, rows: Rows, batch: int, lr: Floats, share: Any, epochs: int = 1) -> Any:
         """Step through `rows` in batches, with an `lr` and a `share` for each step.
 
@@ -69,7 +78,8 @@ class Engine:
             t = torch.from_numpy(np.arange(self.steps + 1.0, self.steps + steps + 1))
             factors = corrections(h, t)
         schedule[descent.RATE], schedule[descent.ROOT] = map(dense.fetch, factors)
-        trail = self.backend.run(method, self._model, self._shift, rows, batch, schedule, epochs)
+        backend = load("descent_lazy") if self.is_lazy(rows.X, batch) else self.backend
+        trail = backend.run(method, self._model, self._shift, rows, batch, schedule, epochs)
         self._method, self.steps = method._replace(settings=(h, h)), self.steps + steps
         return trail
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchgd.kernels.descent import width
+from torchgd.linear.data import Data
 from torchgd.linear.descent.blocks import MOST_WORK, Block
 from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.error import SquaredError
@@ -54,15 +55,14 @@ class Epochs:
             row_work = source.targets * local.stored_values // len(local.Y)
         self._fused = source.ranks.size == 1 and after_step is None
         self._fused &= batch * row_work <= engine.backend.MOST_FUSED
-        self._most_steps = min(_MOST_STEPS, MOST_WORK // self._size + 1)
 
-        self._whole = Block(local, engine.backend) if source is local else None
+        self._whole = Block(source, engine.backend) if isinstance(source, Data) else None
         self.most_at_once = 1
-        if self._whole and self._fused and not self._whole.converts:
+        if local and self._whole and self._fused and not (self._whole.converts or local.sparse):
             self.most_at_once = max(
                 min(
                     self._whole.most_rows // self.rows,
-                    self._most_steps // self.steps,
+                    self._most_steps(local) // self.steps,
                     _MOST_IN_A_ROUND // max(self._size, self.rows if self._generator else 0),
                 ),
                 1,
@@ -78,6 +78,12 @@ class Epochs:
         shares = np.tile(self._shares(0, self.steps), count)
         rows, lr = self._whole.rows(0, self.rows, order), rates(engine.steps, len(shares))
         return engine.models(engine.run(rows, self._batch, lr, shares, count))
+
+    def _most_steps(self, part: Data) -> int:
+        """In one kernel call."""
+        if self._engine.is_lazy(part.X, self._batch):
+            return _MOST_STEPS
+        return min(_MOST_STEPS, MOST_WORK // self._size + 1)
 
     def _shares(self, first: int, count: int) -> Floats:
         shares = np.full(count, self._share)
@@ -114,11 +120,11 @@ class Epochs:
         for part in self._source.parts():
             block = self._whole or Block(part, engine.backend)
             order = block.shuffled(self._generator) if self._generator else None
-            start, end = done, done + block.size
+            start, end, most_steps = done, done + block.size, self._most_steps(part)
             if end > total:
                 raise _changed(total, "more")
             while done < end:
-                stop = min(end, done + block.most_rows, done + self._most_steps * batch)
+                stop = min(end, done + block.most_rows, done + most_steps * batch)
                 whole = stop if stop == total else stop - stop % batch
                 if self._fused and done == step * batch and whole > done:
                     count = -((done - whole) // batch)
