@@ -115,6 +115,14 @@ def test_one_row_and_the_full_batch(solver, batch, rng):
     assert excess(fit(X, y, solver, {"l1": 0.1}, **options), X, y, {"l1": 0.1}) < 1e-3
 
 
+@pytest.mark.parametrize("solver", ["rmsprop", "adam"])
+def test_skewed_noise_does_not_bias_an_adaptive_rule(solver, rng):
+    X = rng.normal(size=(3000, 2))
+    y = X[:, 0] + np.exp(2 * rng.normal(size=3000))
+    model = fit(X, y, solver, batch_size=1)
+    assert model.report.stopped_by == "minimum" and excess(model, X, y) < 2e-4
+
+
 @each_solver
 def test_l1_gives_the_exact_zeros(solver, rng):
     X, y = correlated(rng, 2000, 12, correlation=0.2)

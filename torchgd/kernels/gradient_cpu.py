@@ -276,7 +276,7 @@ def _pass(function: Any, rows: Rows, shift: Any, weights: Any) -> tuple[Any, Any
     targets, columns = rows.Y.shape[1], weights.shape[-1]
     size = targets * columns + spare_size(targets, columns)
     work = rows.size * targets * (rows.X.size // rows.X.shape[0] + LANES)
-    parts = min(work // max(_PART_WORK, 16 * size), _MOST_PARTIALS // size, _MOST_PARTS - 1) + 1
+    parts = min(work // max(_PART_WORK, 64 * size), _MOST_PARTIALS // size, _MOST_PARTS - 1) + 1
     areas = aligned_zeros(parts, size)
     words = np.array(describe(rows, shift, weights, areas))
     parallel_for(parts, 1, _in_parts(function).address, address_of(words))

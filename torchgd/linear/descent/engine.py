@@ -40,7 +40,8 @@ class Engine:
     ) -> None:
         (l1, l2), (k, columns) = penalties, start.shape
         self.backend, self._device = blocks.backend_for(device, columns - 1), device
-        self._coordinates, self._method = coordinates, method_of(optimizer, bool(l1.any()))
+        self._coordinates, self._has_l1 = coordinates, bool(l1.any())
+        self._method = method_of(optimizer, self._has_l1)
         self.steps = 0
         as_given = not coordinates.origin.any() and (coordinates.units[:, :-1] == 1).all()
         self._may_wait = as_given and not any(self._method.slots)
@@ -58,6 +59,11 @@ class Engine:
         self._shift = self.backend.place(
             blocks.shift_of(coordinates.origin - offset, columns - 1), device
         )
+
+    def retune(self, optimizer: FusedOptimizer) -> None:
+        """Go on with other options that keep the same slots."""
+        later = method_of(optimizer, self._has_l1).settings[1]
+        self._method = self._method._replace(settings=(later, later))
 
     def is_lazy(self, X: Any, batch: int) -> bool:
         """Whether steps on such batches leave alone the weights that they do not need."""

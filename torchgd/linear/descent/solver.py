@@ -14,7 +14,7 @@ from torchgd.linear.descent.epochs import Epochs, FullPasses, Rates
 from torchgd.linear.descent.error import SquaredError, SummarizedError
 from torchgd.linear.descent.gap import Gaps
 from torchgd.linear.descent.objective import Objective
-from torchgd.linear.descent.plan import Plan
+from torchgd.linear.descent.plan import Plan, rule_with
 from torchgd.linear.descent.start import first_model, open_validation
 from torchgd.linear.descent.verdict import conclude, divergence
 from torchgd.linear.descent.watch import Watch
@@ -102,7 +102,9 @@ class _Run:
             parts = source.parts() if source.local is None else [source.local]
             counts = source.ranks.gather(sum(part.rows for part in parts))
         penalties = self._objective.l1, self._objective.l2
-        engine = Engine(plan.optimizer, self._coordinates, penalties, start, source.device, offset)
+        engine = self._engine = Engine(
+            plan.optimizer, self._coordinates, penalties, start, source.device, offset
+        )
         seed, even = plan.seed if plan.shuffle else None, plan.lr is None
         after_step = self._watch.after_step if plan.callback_every == "step" else None
         if self._full and error.summary is None:
@@ -121,6 +123,9 @@ class _Run:
         next(bar)
         for start, end in itertools.pairwise([0, *ends]):
             rates = self._rates(start, end)
+            if start and not self._full:
+                memory = tuning.longer_memory(plan.optimizer.defaults, (end - start) * epochs.steps)
+                self._engine.retune(rule_with(plan.solver, **memory | plan.rule_options))
             while (done := watch.epochs) < end and not watch.stopped_by:
                 count = 1 if alone else min(end - done, epochs.most_at_once, max(done, 64))
                 opening = rates(done * epochs.steps, (count - 1) * epochs.steps + 1)

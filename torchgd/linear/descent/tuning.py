@@ -11,6 +11,7 @@ from torchgd.linear.inputs import Floats
 from torchgd.optim.schedules import DECAYS
 
 _FIRST_CYCLE = 512  # steps
+_MEMORIES_A_CYCLE = 64
 _PEAK_SQUARE = 16  # a scaled column whose squares stay below this is never tamed
 _ADAGRAD, _ADAPTIVE = 5.0, 1.5  # found by trial; a factor of three either way costs little
 
@@ -73,6 +74,18 @@ def safe_rate(
     if "lr_decay" in options:  # Adagrad shortens its own steps
         return first_residual * _ADAGRAD / math.sqrt(shape.curvature)
     return residual * _ADAPTIVE * math.sqrt(steady * (1 - momentum) / shape.size)
+
+
+def longer_memory(options: dict[str, Any], steps: int) -> dict[str, Any]:
+    """The option that makes a running mean of squares span a share of a cycle of so many `steps`.
+
+    A short one rises with each large gradient and so mutes it, which on heavy-tailed rows moves the
+    point where the rule settles.
+    """
+    keep = 1 - _MEMORIES_A_CYCLE / steps
+    if "betas" in options:
+        return {"betas": (options["betas"][0], max(options["betas"][1], keep))}
+    return {"alpha": max(options["alpha"], keep)} if "alpha" in options else {}
 
 
 def decay(peak: float, steps: int, name: str, k: float | None) -> Rates:
