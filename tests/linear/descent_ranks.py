@@ -29,7 +29,7 @@ def mini_batches(problem, shard, group):
     X, Y, _ = (shard(each, "uneven") for each in problem())
     options = {"solver": "momentum", "lr": 1e-3, "batch_size": 100, "epochs": 2, "shuffle": False}
     yield "in order", coefficients(fit(X, Y, **options, group=group))
-    yield "streams in order", coefficients(fit(in_batches(16, X, Y), **options, group=group))
+    yield "streams in order", coefficients(fit(list(in_batches(16, X, Y)), **options, group=group))
     stop = {"callback": lambda _: group.rank() == 1, "group": group}
     yield "stopped by one rank", np.array(fit(X, Y, **options, **stop).report.iterations)
     X, Y, _ = (shard(each, "first empty") for each in problem())
