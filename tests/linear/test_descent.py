@@ -129,6 +129,7 @@ def test_threads_share_a_large_batch_without_changing_its_bits(rng, route):
 def test_an_epoch_in_many_calls(batch, form, rng, route, monkeypatch):
     monkeypatch.setattr(blocks, "MOST_WORK", 400)
     monkeypatch.setattr(blocks, "_MOST_CONVERTED", 300)
+    monkeypatch.setattr(blocks, "_LONG_SHUFFLE", 50)
     monkeypatch.setattr(epochs, "_MOST_STEPS", 5)
     X, y = rng.integers(0, 3, (100, 4)), rng.integers(0, 9, 100)
     assert_same(fit(form(X), y, ADAM, batch, 2, l1=0.1), loop(X, y, ADAM, batch, 2, l1=0.1))

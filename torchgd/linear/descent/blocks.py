@@ -1,6 +1,7 @@
 """Chooses the back end for some rows, and hands them to it."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchgd.linear.dense import fetch
 from torchgd.linear.inputs import Floats, to_tensor
 
 MOST_WORK = 2**26  # products in one kernel call, so that Ctrl-C gets its turn
+_LONG_SHUFFLE = 2**23  # rows: far more than epochs that share a call have
 _MOST_CONVERTED = 2**19  # elements
 
 
@@ -62,8 +64,14 @@ class Block:
         order = torch.empty(
             epochs, self.size, dtype=torch.int32 if small else torch.int64, device=self.device
         )
-        for row in order:
-            torch.randperm(self.size, generator=generator, out=row)
+        if self.size > _LONG_SHUFFLE and self.device == CPU:  # Ctrl-C cannot enter a call of torch
+            fill = torch.inference_mode()(torch.randperm)
+            ThreadPoolExecutor(1).submit(
+                fill, self.size, generator=generator, out=order[0]
+            ).result()
+        else:
+            for row in order:
+                torch.randperm(self.size, generator=generator, out=row)
         flat: Any = order.view(-1)
         flat = flat.numpy().astype(np.int64) if self._numpy else flat.long()
         return flat if self._index is None else self._index[flat]

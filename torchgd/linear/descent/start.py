@@ -52,4 +52,6 @@ def open_validation(given: Any, source: Source) -> SquaredError | None:
             )
         return SquaredError.of(rows)
     except ValueError as error:
+        if "in validation" in str(error):  # it is another rank's
+            raise
         raise ValueError(f"in validation, {error}") from None
