@@ -117,11 +117,13 @@ def test_the_first_step_may_run_under_torch_compile(tmp_path):
     script = (
         ONE_STEP
         + """
-w = torch.zeros(3)
-w.grad = torch.ones(3)
+w = torch.zeros(3, dtype=torch.bfloat16)
+w.grad = torch.ones_like(w)
 optimizer = torchgd.Adam([w], lr=1)
 step = torch.compile(lambda: optimizer.step(), backend="eager")
-step(), step()
+step()
+with torch.compiler.set_stance("fail_on_recompile"):
+    step()
 print(round(w[0].item(), 4))
 """
     )
