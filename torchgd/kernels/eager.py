@@ -58,6 +58,8 @@ class Batch:
         for group, index in self._members:
             param, grad = group.params[index], group.grads[index]
             entries = self._state.get(param, {})
+            if grad.is_sparse and skip is False and self._add_sparse(group, param, grad, clip):
+                continue
             *slots, count = (entries[key] if key else None for key in group.keys)
             whole: list[Any] = [param, entries.get(half.REMAINDER), *slots]
             with torch.set_grad_enabled(group.differentiable):
@@ -68,6 +70,22 @@ class Batch:
                 for target, part in zip(whole, operands, strict=True):
                     if part is not target:
                         target[rows] = part
+
+    def _add_sparse(self, group: Group, param: Tensor, grad: Tensor, clip: Number) -> bool:
+        """Take the step if it is a multiple of the gradient, whose rows then need no sorting."""
+        plain = group.local and not (
+            any(group.keys) or group.tensor_settings or group.differentiable
+        )
+        if (
+            not plain
+            or isinstance(clip, Tensor)
+            or not param.dtype == grad.dtype == compute_dtype(grad.dtype)
+        ):
+            return False
+        factors = Factors(clip, 1.0, 1.0)
+        multiple, _ = self._rule.update(0.0, 1.0, (0.0, 0.0, 0.0), group.settings, factors)
+        param.detach().add_(grad, alpha=multiple)
+        return True
 
     def _step(
         self,

@@ -88,7 +88,10 @@ class FusedOptimizer(Optimizer):
         return 0.0
 
     def _is_local(self, settings: Any) -> bool:
-        """Whether a zero gradient changes nothing, so that a sparse one need not be made dense."""
+        """Whether a zero gradient changes nothing, so that a sparse one need not be made dense.
+
+        If the group keeps no state, its step must then be linear in the gradient.
+        """
         return False
 
     def _check_group(self, group: Options) -> None:
