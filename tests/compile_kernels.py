@@ -5,17 +5,21 @@ a GPU. This is a script because Triton cannot both interpret and compile in one 
 """
 
 import itertools
+import re
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from helpers import CASES
 from triton.backends.compiler import GPUTarget
 
 import torchgd
-from torchgd.kernels import cuda, gram_cuda
+from torchgd.kernels import cuda, descent, descent_cuda, gram_cuda
 from torchgd.kernels.table import Kind
+from torchgd.linear.descent.engine import method_of
+from torchgd.linear.descent.plan import rule_with
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 triton.runtime.driver.set_active(
@@ -45,17 +49,28 @@ for name, cases in CASES.items():
         optimizer = getattr(torchgd, name)([torch.zeros(1)], **options)
         variants.add((optimizer._rule, tuple(map(bool, optimizer._keys(optimizer.defaults)))))
 
-for (rule, (*slots, counted)), itemsize in itertools.product(variants, (4, 8)):
-    kernels = cuda.Kernels(rule, Kind(torch.device("cpu"), itemsize, tuple(slots), counted))
+single, double, brain, half = torch.float32, torch.float64, torch.bfloat16, torch.float16
+fullest = torchgd.Adam._rule, (True, True, True, True)
+dtypes = [(single,) * 3, (double,) * 3, (brain, brain, single)]  # weight, gradient and state
+mixed = [(half, half, brain), (brain, single, brain), (double, half, single)]
+
+for (rule, (*slots, counted)), each in [
+    *itertools.product(variants, dtypes),
+    *itertools.product([fullest], mixed),
+]:
+    kernels = cuda.Kernels(rule, Kind(torch.device("cpu"), *each, tuple(slots), counted))
     for kernel in filter(None, (kernels.count, kernels.partial_norms, kernels.update)):
         kernel(1, 4096, 0, 1)
         # The first launch's code serves all later ones, whatever their arguments.
         assert all(f"param_{i}" in ptx[-1] for i in range(3))
         assert ptx[-1].count(".param .u64") >= 2
         if kernel is not kernels.count:
-            wide = "ld.global.v4.b32" if itemsize == 4 else "ld.global.v2.b64"
-            assert wide in ptx[-1], "narrow loads"
-    assert itemsize == 4 or ".f32" not in ptx[-1], "single precision in a float64 update"
+            assert re.search(r"ld\.global\.v[24]\.b(32|64)", ptx[-1]), "narrow loads"
+    assert "st.shared" not in ptx[-1], "the update reshuffles its operands"
+    if each in dtypes:
+        wide = "ld.global.v2.b64" if double in each else "ld.global.v4.b32"
+        assert wide in ptx[-1], "narrow loads"
+        assert double not in each or ".f32" not in ptx[-1], "single precision in a float64 update"
 
 for dtype, (d, k) in itertools.product(
     (torch.float32, torch.float64), ((1, 1), (20, 3), (128, 70))
@@ -64,3 +79,23 @@ for dtype, (d, k) in itertools.product(
     weights, index = (torch.ones(9).double(), torch.arange(9)) if d == 20 else (None, None)
     gram_cuda.products(X, Y, weights, index, torch.zeros(d + k).double())
     assert all("f64.f64.f64.f64" in code for code in ptx[-2:]), "no float64 matrix instruction"
+
+for solver, (dtype, d, batch) in zip(
+    ("sgd", "momentum", "adagrad", "rmsprop", "adam"),
+    (
+        (single, 20, 1),
+        (torch.bool, 1, 5),
+        (brain, 2000, 32),
+        (double, 128, 1024),
+        (single, 100, 128),
+    ),
+    strict=True,
+):
+    method, width = method_of(rule_with(solver), l1=True), descent.width(d)
+    model, shift = torch.zeros(descent.FIELDS, 1, width).double(), torch.zeros(width + 1).double()
+    weights, order = (torch.ones(9).double(), None) if d == 128 else (None, torch.arange(9))
+    rows = descent.Rows(torch.ones(9, d, dtype=dtype), torch.ones(9, 1), weights, order, 9)
+    descent_cuda.gradient(rows, shift, model[0])
+    descent_cuda.run(method, model, shift, rows, batch, np.ones((4, 3)), 1)
+    assert not re.search(r"(add|mul|fma|div|sqrt)\.\w*\.?f32", ptx[-1]), "single precision"
+descent_cuda.run(method, model, shift, rows._replace(size=0), 1, np.ones((4, 1)), 1)

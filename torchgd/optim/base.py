@@ -1,7 +1,6 @@
 """The base class, which owns the step, the state and the checkpoints."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -15,8 +14,9 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
-from torchgd.kernels.dispatch import Dispatcher, Members
+from torchgd.kernels.dispatch import Dispatcher
 from torchgd.kernels.rule import Group, Guard, Keys, Number, Rule
+from torchgd.kernels.shards import Peers
 from torchgd.optim import checkpoint
 from torchgd.optim.options import (
     EXTRAS,
@@ -26,8 +26,9 @@ from torchgd.optim.options import (
     check_agreement,
     check_option,
 )
-from torchgd.optim.reader import GroupReader, tensor_positions
-from torchgd.optim.state import as_count, describe, find_mismatch, new_slot
+from torchgd.optim.preparation import Made, prepare, refuse_capture, take_back
+from torchgd.optim.reader import GroupReader
+from torchgd.optim.sharding import zero_peers
 
 
 class FusedOptimizer(Optimizer):
@@ -41,6 +42,8 @@ class FusedOptimizer(Optimizer):
         skip_nonfinite: a step with a NaN or inf gradient changes nothing.
         l1: a proximal L1 penalty, for a loss that has no L1 term of its own. The fixed point
             minimises `loss + l1·‖w‖₁`, with exact zeros. It may differ between groups.
+        state_dtype: the dtype of the moments. By default it is float32 for half-precision weights,
+            and else the weight's. `torch.bfloat16` halves them, and rounds them without bias.
 
     Attributes:
         grad_norm: the last step's norm before clipping, a fresh 0-d tensor each time; None
@@ -53,6 +56,7 @@ class FusedOptimizer(Optimizer):
 
     grad_norm: Tensor | None = None
     _skipped: Number = 0
+    _peers: Peers | None = None  # who has the other parameters, under ZeroRedundancyOptimizer
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], extras: Extras) -> None:
         if unknown := extras.keys() - EXTRAS.keys():
@@ -60,6 +64,7 @@ class FusedOptimizer(Optimizer):
         # A subclass may have put options of its own in `self.defaults` already.
         self.defaults = {**defaults, **vars(self).get("defaults", {}), **EXTRAS, **extras}
         self.param_groups = []
+        self._peers = zero_peers()
         self._reset_caches()
         self._check_group(self.defaults)
         super().__init__(params, self.defaults)
@@ -78,11 +83,15 @@ class FusedOptimizer(Optimizer):
         """The settings for a parameter whose state has only just been made."""
         return settings
 
-    def _new_slot(self, param: Tensor, group: Options) -> Tensor:
-        return new_slot(param, 0.0)
+    def _slot_start(self, group: Options) -> float:
+        """The value that new state is filled with."""
+        return 0.0
 
     def _is_local(self, settings: Any) -> bool:
-        """Whether a zero gradient changes nothing, so that a sparse one need not be made dense."""
+        """Whether a zero gradient changes nothing, so that a sparse one need not be made dense.
+
+        If the group keeps no state, its step must then be linear in the gradient.
+        """
         return False
 
     def _check_group(self, group: Options) -> None:
@@ -141,9 +150,9 @@ class FusedOptimizer(Optimizer):
         return step
 
     def _update(self, groups: list[Group], guard: Guard | None) -> None:
-        made: list[tuple[Tensor, str]] = []
+        made: Made = []
         norm = self._dispatcher.step(
-            groups, self.state, guard, functools.partial(self._prepare, made)
+            groups, self.state, guard, functools.partial(prepare, self, made)
         )
         self.grad_norm = None
         if guard is None:
@@ -152,70 +161,11 @@ class FusedOptimizer(Optimizer):
             self.grad_norm = _as_grad_norm(norm, groups)
         if guard.skip_nonfinite:
             skipped = guard.skips(norm)
+            if isinstance(skipped, Tensor) and not isinstance(self._skipped, Tensor):
+                refuse_capture()  # a replay could not add to a Python number
             self._skipped += skipped
             if made and skipped:  # the only wait for a GPU, and only in a step that makes state
-                for param, key in made:
-                    del self.state[param][key]
-                    if not self.state[param]:
-                        del self.state[param]
-
-    def _prepare(
-        self, made: list[tuple[Tensor, str]], groups: list[Group], members: Members
-    ) -> list[Group] | None:
-        """Check the parameters that the kernels turned down, then complete their state.
-
-        Notes new entries in `made`. Returns the groups to step if any state has changed.
-        """
-        for group, index in members:
-            self._check_param(group.params[index], group.grads[index], group.keys)
-
-        changed = False
-        options = dict(zip(map(id, groups), self.param_groups, strict=True))
-        for group, index in members:
-            param = group.params[index]
-            for key in filter(None, group.keys):
-                state = self.state[param]
-                old = state.get(key)
-                if old is None:
-                    made.append((param, key))
-                if key == group.keys[-1]:
-                    state[key] = as_count(param, 0.0 if old is None else old)
-                elif old is None:
-                    state[key] = self._new_slot(param, options[id(group)])
-                changed |= state[key] is not old
-        if not changed:
-            return None
-        fresh = {id(param) for param, _ in made}
-        return [run for group in groups for run in self._split_fresh(group, fresh)]
-
-    def _check_param(self, param: Tensor, grad: Tensor, keys: Keys) -> None:
-        state = self.state.get(param, {})
-        slots = {key: state[key] for key in keys[:-1] if key and state.get(key) is not None}
-        problem = find_mismatch(param, {**slots, "gradient": grad})
-        if grad.layout != torch.strided and not self._takes_sparse:
-            problem = (
-                f"has a sparse gradient: {type(self).__name__} does not support sparse gradients"
-            )
-        if problem:
-            raise RuntimeError(f"{describe(param, self.param_groups)} {problem}")
-
-    def _split_fresh(self, group: Group, fresh: set[int]) -> list[Group]:
-        """`group` as runs of parameters, where `fresh` ones have their first step's settings."""
-        first = self._first_settings(group.settings)
-        if first is group.settings:
-            return [group]
-        runs = []
-        pairs = zip(group.params, group.grads, strict=True)
-        for is_fresh, run in itertools.groupby(pairs, lambda pair: id(pair[0]) in fresh):
-            params, grads = map(list, zip(*run, strict=True))
-            settings = first if is_fresh else group.settings
-            tensors = tensor_positions(settings)
-            runs.append(
-                group._replace(
-                    params=params, grads=grads, settings=settings, tensor_settings=tensors
-                )
-            )
-        return runs
+                take_back(self, made)
 
     # Groups, checkpoints and copies.
 
@@ -232,11 +182,7 @@ class FusedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        # torch keeps step counts on the CPU, and would wait for the GPU to read each of ours.
-        for saved_id, state in saved["state"].items():
-            count = state.get("step") if isinstance(state, dict) else None
-            if isinstance(count, Tensor) and count.is_cuda:
-                saved["state"][saved_id] = {**state, "step": count.cpu()}
+        saved["state"] = checkpoint.portable(self, saved["state"])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -269,11 +215,14 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for options in (self.defaults, *self.param_groups):
+            for name, default in EXTRAS.items():
+                options.setdefault(name, default)  # a pickle may predate the option
         self._reset_caches()
 
     def _reset_caches(self) -> None:
         self._reader = GroupReader(tuple(self.defaults))
-        self._dispatcher = Dispatcher(self._rule)
+        self._dispatcher = Dispatcher(self._rule, self._peers)
 
 
 def _as_grad_norm(norm: Number, groups: list[Group]) -> Tensor:

@@ -1,13 +1,36 @@
-"""Matches a saved `state_dict`, ours or torch's, to an optimizer's parameters."""
+"""Writes state for a `state_dict`, and matches a saved one, ours or torch's, to the parameters."""
 
 import copy
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from torchgd.kernels.half import REMAINDER
 from torchgd.optim.options import EXTRAS, RANGES
-from torchgd.optim.state import as_count, describe, empty_slot
+from torchgd.optim.sharding import is_flat_shard
+from torchgd.optim.state import as_count, describe, empty_slot, is_remainder
+
+
+def portable(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> dict[Any, Any]:
+    """The optimizer's packed `state`, in the form that is saved."""
+    remainder_dtype = torch.int16
+    if dist.is_available() and dist.is_initialized():
+        # Neither gloo nor NCCL can gather int16, and the older FSDP needs the moments' dtype.
+        remainder_dtype = torch.float32 if any(map(is_flat_shard, optimizer.state)) else torch.int32
+
+    def convert(key: str, value: Any) -> Any:
+        if key == "step" and isinstance(value, Tensor) and value.is_cuda:
+            return value.cpu()  # as torch keeps it; it would wait for the GPU to read each of ours
+        return value.to(remainder_dtype) if key == REMAINDER else value
+
+    return {
+        saved_id: {key: convert(key, value) for key, value in entries.items()}
+        if isinstance(entries, dict)
+        else entries
+        for saved_id, entries in state.items()
+    }
 
 
 def match_groups(
@@ -64,29 +87,37 @@ def copy_state(
 ) -> dict[Any, Any]:
     """The saved state by parameter, with each slot copied into its parameter's layout."""
 
-    def copy_entry(param: Tensor, key: str, value: Any) -> Any:
+    def copy_entry(param: Tensor, state_dtype: torch.dtype | None, key: str, value: Any) -> Any:
         if key == "step":
             return as_count(param, float(value))
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
-        if key not in slot_names:
+        if key not in (*slot_names, REMAINDER):
             return value.to(param.device, copy=True)
         if value.shape != param.shape:
             raise ValueError(
                 f"{describe(param, optimizer.param_groups)} has shape {tuple(param.shape)}, "
                 f"but the checkpoint's {key} has shape {tuple(value.shape)}"
             )
-        return empty_slot(param).copy_(value.detach().to_dense())
+        dense = value if value.layout == torch.strided else value.to_dense()
+        return empty_slot(param, torch.int16 if key == REMAINDER else state_dtype).copy_(
+            dense.detach()
+        )
 
     params = {
-        saved_id: param
+        saved_id: (param, group["state_dtype"])
         for group, own in zip(groups, optimizer.param_groups, strict=True)
         for saved_id, param in zip(group["params"], own["params"], strict=True)
     }
     state = {}
     for saved_id, entries in saved_state.items():
-        if (param := params.get(saved_id)) is None:
+        if saved_id not in params:
             state[saved_id] = entries  # a user's own entry
-        else:
-            state[param] = {key: copy_entry(param, key, value) for key, value in entries.items()}
+            continue
+        param, state_dtype = params[saved_id]
+        state[param] = {
+            key: copy_entry(param, state_dtype, key, value)
+            for key, value in entries.items()
+            if key != REMAINDER or is_remainder(param, value)
+        }
     return state
