@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import descent_ranks
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -54,6 +55,7 @@ def exact_cases(shard, group):
     yield "path", host(torchgd.regularization_path(X, Y, penalty="l2", group=group).weights)
     model = torchgd.Ridge(l2=1.0).fit(*problem()[:2])
     yield "score", host(model.score(X, Y, True, s, group=group))
+    yield from descent_ranks.full_batches(problem, shard, group)
 
 
 def failing_cases(rank, group):
@@ -88,6 +90,13 @@ def failing_cases(rank, group):
         "cv must be a count": lambda: fit({"l2": "cv"}, X, y, cv=[([0], [1])], group=group),
         r"500,000 columns would need [\d,.]+ GB": lambda: fit({}, wide, y[:2], group=group),
         "X has NaN at row 9": lambda: torchgd.lstsq(gap, y, group=group),
+        "diverged": lambda: fit({}, X, y, solver="sgd", lr=10, group=group),
+        "in validation, y has NaN": lambda: fit(
+            {}, X, y, solver="sgd", validation=(X, y * gap[:, :1]), group=group
+        ),
+        "modulo": lambda: fit(
+            {}, X, y, solver="sgd", callback=lambda _: 1.0 % (not bad), group=group
+        ),
         "by zero": in_the_middle_of_a_sum,
     }
 
@@ -107,6 +116,7 @@ def main(rank, folder):
         return array[CUTS[cut][rank] : CUTS[cut][rank + 1]]
 
     results = dict(exact_cases(shard, group))
+    results |= descent_ranks.mini_batches(problem, shard, group)
     pair = dist.new_group([1, 2])
     if rank:
         X, Y, _ = (shard(each, "first empty") for each in problem())

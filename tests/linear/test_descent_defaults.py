@@ -9,6 +9,7 @@ import tracemalloc
 import warnings
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from helpers import assert_identical
@@ -150,9 +151,8 @@ def test_a_shifted_target_moves_only_the_bias(solver, penalties, rng):
 def test_the_same_seed_gives_the_same_bits(solver, rng, place):
     X, y = (place(each).float() for each in correlated(rng, 300, 20))
     first, before = fit(X, y, solver, seed=3), torch.get_rng_state()
-    second = torchgd.LinearRegression()
     with torch.autocast(X.device.type, torch.bfloat16), torch.inference_mode():
-        second.fit(X, y[:, None], solver=solver, seed=3)
+        fit(X, y[:, None], solver, seed=3)
     assert_identical((second.weight, second.bias), (first.weight, first.bias))
     assert_identical(torch.get_rng_state(), before)
     assert second.predict(X).shape == (300, 1)
@@ -213,6 +213,17 @@ def test_a_stream_is_read_again_or_says_that_it_cannot_be(rng):
     assert excess(fit(iter(batches), None, "gd"), X, y) < 1e-8
     with pytest.raises(ValueError, match="the iterable is spent"):
         fit(iter(batches), None, "adam")
+
+
+def test_a_warm_start_and_a_validation_set_match_columns_by_name(rng):
+    X, y = correlated(rng, 100, 3)
+    frame = pandas.DataFrame(X, columns=list("abc"))
+    model, other = fit(frame, y, "auto"), frame[list("cab")]
+    before = np.c_[fitted(model)]
+    model.fit(other, y, solver="gd", epochs=1, warm_start=True, validation=(other, y))
+    assert_near(np.c_[fitted(model)], before, 1e-12)
+    assert model.feature_names == ("a", "b", "c")
+    assert_near(model.report.history.validation_loss, model.report.history.loss, 1e-12)
 
 
 def test_the_stopping_rules(rng):

@@ -8,11 +8,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import descent_ranks
 import numpy as np
 import pytest
 import ranks_worker
 from helpers import run_python
-from oracles import assert_near, exact_fit
+from oracles import assert_near, coefficients, exact_fit
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -39,6 +40,19 @@ def test_every_rank_gets_the_fit_of_one_process(outcomes, expected):
         np.testing.assert_allclose(first[name], values, 1e-9, 1e-11, err_msg=name)
         assert all((other[name] == first[name]).all() for other in others), name
     assert_near(others[0]["subgroup"], ranks_worker.fit({}, *ranks_worker.problem()[:2]), 1e-13)
+
+
+def test_a_mini_batch_is_summed_over_the_ranks(outcomes):
+    first, *others = (results for results, _ in outcomes)
+    X, Y, _ = ranks_worker.problem()
+    order = descent_ranks.joined_order(np.diff(ranks_worker.CUTS["uneven"]), 100)
+    options = {"solver": "momentum", "lr": 1e-3, "batch_size": 100, "epochs": 2, "shuffle": False}
+    expected = coefficients(descent_ranks.fit(X[order], Y[order], **options))
+    assert_near(first["in order"], expected, 1e-12)
+    assert_near(first["streams in order"], expected, 1e-12)
+    assert_near(first["defaults"], coefficients(descent_ranks.fit(X, Y)), 0.01)
+    assert first["stopped by one rank"] == 1
+    assert all((other[name] == first[name]).all() for other in others for name in first)
 
 
 def test_shards_are_refined_as_one_matrix_is(outcomes):

@@ -107,7 +107,7 @@ def compile_cached(
     Numba's cache looks only at the function's name and file. So the name gets a hash of all else
     that shapes the code: this folder, the functions in `sources`, and the `variant`.
     """
-    files = {*Path(__file__).parent.glob("*.py")}
+    files = {*Path(__file__).parent.rglob("*.py")}
     reached = list(sources)
     for source in reached:
         files.add(Path(inspect.getfile(source)))

@@ -52,7 +52,7 @@ class Feed(Source):
         first = rows.first if isinstance(rows, Stream) else rows
         self._rows = rows if first else None
         self.home, self.progress, self.ranks, self._files = home, progress, ranks, files
-        self._leading = False
+        self._leading, self.one_shot = False, isinstance(rows, Stream) and rows.one_shot
 
         layout = first and {name: getattr(first, name) for name in _LAYOUT}
         count = 0 if first is None else rows.rows if isinstance(rows, Data) else None

@@ -200,17 +200,17 @@ def as_sample_weights(values: Any, rows: int, start: int = 0, some: bool = True)
 
 def check_finite(array: Array, name: str, start: int = 0, names: Names | None = None) -> None:
     """Raise at the first NaN or inf."""
-    if found := _first_non_finite(array):
+    if found := first_non_finite(array):
         where, value = found
         if np.isnan(value):
             value = "NaN" if names is None else "a missing value (NaN)"
         raise ValueError(f"{name} has {value} at {_place(where, start, names)}")
 
 
-def _first_non_finite(array: Array) -> tuple[Any, Any] | None:
+def first_non_finite(array: Array) -> tuple[Any, Any] | None:
     if is_sparse(array):
         array = array.tocsr()
-        if not (found := _first_non_finite(array.data)):
+        if not (found := first_non_finite(array.data)):
             return None
         (entry,), value = found
         return (np.searchsorted(array.indptr, entry, "right") - 1, array.indices[entry]), value

@@ -90,10 +90,11 @@ class LinearRegression(nn.Module):
         fitting.check_penalty("l2", l2)
         self.l1, self.l2 = l1, l2
         self._given_shape = (out_features or (1 if in_features else None), in_features)
-        self.weight = nn.Parameter(torch.zeros(out_features or 1, in_features or 0))
-        self.register_parameter(
-            "bias", nn.Parameter(torch.zeros(out_features or 1)) if bias else None
-        )
+        with torch.inference_mode(False):  # or they could not take a fit's ordinary tensors
+            self.weight = nn.Parameter(torch.zeros(out_features or 1, in_features or 0))
+            self.register_parameter(
+                "bias", nn.Parameter(torch.zeros(out_features or 1)) if bias else None
+            )
         self._buffers.update(dict.fromkeys(_EXTRA_STATE))
 
     @property
@@ -222,8 +223,8 @@ class LinearRegression(nn.Module):
                 `patience=5` epochs, and returns the best weights.
             callback: called with the weights after each epoch, or with `callback_every="step"`
                 after each step. It stops the run by returning True.
-            options: `k`, `patience`, `callback_every`, `shuffle=False` for the rows' own order,
-                and the rule's own, such as `momentum` or `betas`.
+            options: `k`, `patience`, `callback_every`, `target_gap` to stop within that share of
+                the minimum, `shuffle=False`, and the rule's own, such as `momentum` or `betas`.
         """
         ranks = ranks_of(group)
         with ranks.together():
@@ -252,6 +253,7 @@ class LinearRegression(nn.Module):
                 y,
                 sample_weight,
                 progress,
+                names=self if warm_start else None,
                 device=device,
                 ranks=ranks,
                 settings=settings,

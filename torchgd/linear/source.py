@@ -31,6 +31,7 @@ class Source:
     target_names: Names | None
 
     ranks: Ranks = ALONE
+    one_shot = False  # whether this process can read its rows only once
     steady = True  # whether every pass is sure to give the same rows, on all ranks
     first_row = 0  # how many rows the lower ranks use; 0 unless `steady`
 

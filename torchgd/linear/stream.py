@@ -13,9 +13,8 @@ import torch
 from torchgd.linear import memory
 from torchgd.linear.data import Data, NamedColumns, as_native
 from torchgd.linear.frames import library_of
-from torchgd.linear.inputs import is_sparse
+from torchgd.linear.inputs import first_non_finite, is_sparse
 from torchgd.linear.progress import count_rows
-from torchgd.linear.summary import moments
 
 _BLOCK, _LARGEST_BLOCK = 2**20, 2**24  # elements; the first stays in the cache
 _HELD_COPIES = 4  # of rows that are held: the blocks, their concatenation and the solver's own
@@ -35,7 +34,7 @@ class Stream:
         self.first: Data | None = None  # for its layout: its rows may be overwritten
         self.rounding: Any = 0.0  # the coarsest so far
         iterator = iter(batches)
-        self._one_shot = iterator is batches
+        self.one_shot = iterator is batches
         checked = self._checked(iterator)
         first = next(checked, None)
         self._begun: Iterator[Data] | None = self._joined(
@@ -45,7 +44,7 @@ class Stream:
     def parts(self) -> Iterator[Data]:
         blocks, self._begun = self._begun, None
         if blocks is None:
-            blocks = iter(()) if self._one_shot else self._joined(self._checked(self._batches))
+            blocks = iter(()) if self.one_shot else self._joined(self._checked(self._batches))
         block = None
         for block in blocks:
             yield block
@@ -241,8 +240,8 @@ def _concatenate(blocks: list[Data]) -> Data:
     ends = [block.start + len(block.Y) for block in blocks]
     if any(block.start != end for block, end in zip(blocks[1:], ends, strict=False)):
         for block in blocks:
-            with np.errstate(all="ignore"):
-                moments(block)
+            if any(map(first_non_finite, block.arrays()[:2])):
+                block.refuse(0)
     if any(block.sparse for block in blocks):
         from scipy import sparse
 

@@ -147,7 +147,7 @@ class Epochs:
 
 
 class FullPasses:
-    """Full batches without a summary. The pass that judged one epoch gives the next its gradient."""
+    """Full batches without a summary. The pass that judged an epoch gives the next its slopes."""
 
     steps = most_at_once = 1
 

@@ -11,7 +11,7 @@ from torchgd.kernels.descent import width
 from torchgd.linear.descent import tuning
 from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.epochs import Epochs, FullPasses, Rates
-from torchgd.linear.descent.error import SquaredError, SummarizedError
+from torchgd.linear.descent.error import SquaredError, SummarizedError, is_narrow
 from torchgd.linear.descent.gap import Gaps
 from torchgd.linear.descent.objective import Objective
 from torchgd.linear.descent.plan import Plan, rule_with
@@ -36,6 +36,12 @@ def fit(
     source: Source, plan: Plan, l1: list[float], l2: list[float], bias: bool, standardize: bool
 ) -> Fit:
     """`l1` and `l2` have a value for each target."""
+    if source.one_shot and not (plan.solver == "gd" and is_narrow(source, math.inf)):
+        raise ValueError(
+            f"solver={plan.solver!r} needs another pass over the batches after the first, when the "
+            "iterable is spent; pass one that can be read again, such as a list or a DataLoader, "
+            "or use an exact solver"
+        )
     start = first_model(plan.init, source, bias)
     validation = open_validation(plan.validation, source)
     short = plan.epochs is not None and plan.lr is not None and plan.solver != "gd"
