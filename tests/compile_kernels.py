@@ -16,8 +16,10 @@ from helpers import CASES
 from triton.backends.compiler import GPUTarget
 
 import torchgd
-from torchgd.kernels import cuda, descent, descent_cuda, gram_cuda
-from torchgd.kernels.table import Kind
+from torchgd.kernels.epochs import descent, descent_cuda
+from torchgd.kernels.exact import gram_cuda
+from torchgd.kernels.step import cuda
+from torchgd.kernels.step.table import Kind
 from torchgd.linear.descent.engine import method_of
 from torchgd.linear.descent.plan import rule_with
 

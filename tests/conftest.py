@@ -9,7 +9,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from torchgd.kernels import dispatch, eager
+from torchgd.kernels.step import dispatch, eager
 
 BACKENDS = [
     "numba",
@@ -25,7 +25,7 @@ def backend(request, monkeypatch):
     monkeypatch.setenv("TORCHGD_BACKEND", "eager" if name.endswith("eager") else "auto")
     if name == "interpreter":
         pytest.importorskip("triton")
-        monkeypatch.setattr(dispatch, "backend_for", lambda _: dispatch.load("cuda"))
+        monkeypatch.setattr(dispatch, "backend_for", lambda _: dispatch.load("step.cuda"))
         monkeypatch.setattr(dispatch, "kernels_for", dispatch.kernels_for.__wrapped__)
         total_norm = dispatch._total_norm  # a tensor, as on a GPU
         monkeypatch.setattr(
@@ -56,7 +56,7 @@ def _seed():
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def place(request, monkeypatch):
     """Makes a tensor of an array, on each device in turn. On CUDA even small data stays there."""
-    monkeypatch.setattr("torchgd.linear.data._WORTH_A_GPU", 0)
+    monkeypatch.setattr("torchgd.linear.sources.data._WORTH_A_GPU", 0)
     return lambda array: torch.tensor(array, device=request.param)
 
 

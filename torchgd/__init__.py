@@ -4,10 +4,10 @@ import importlib
 from types import ModuleType
 
 from torchgd.linear.descent.stability import max_stable_lr
-from torchgd.linear.folds import train_test_split
 from torchgd.linear.functions import lstsq, regularization_path
 from torchgd.linear.modules import Lasso, LinearRegression, Ridge
 from torchgd.linear.report import ConvergenceWarning, DivergenceError
+from torchgd.linear.solvers.folds import train_test_split
 from torchgd.optim.adagrad import Adagrad
 from torchgd.optim.adam import Adam, AdamW
 from torchgd.optim.gd import GD

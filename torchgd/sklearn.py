@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchgd.linear import modules
-from torchgd.linear.inputs import as_sample_weights
+from torchgd.linear.sources.inputs import as_sample_weights
 from torchgd.optim.options import Range, check_number
 
 _SPARSE = ("csr", "csc", "coo")

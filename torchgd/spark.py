@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchgd.linear.data import CPU, Data
 from torchgd.linear.descent.blocks import gradient_sums
 from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.error import NARROW, SummarizedError
 from torchgd.linear.descent.objective import Coordinates
 from torchgd.linear.descent.plan import check_count, rule_with
 from torchgd.linear.descent.watch import DIVERGED, as_history, has_grown
-from torchgd.linear.inputs import Floats, as_array, to_host
 from torchgd.linear.modules import LinearRegression
-from torchgd.linear.reduction import column_moments, summarize_source
+from torchgd.linear.quadratic.reduction import column_moments, summarize_source
+from torchgd.linear.quadratic.summary import Summary, merge
 from torchgd.linear.report import DivergenceError, Report
-from torchgd.linear.summary import Summary, merge
+from torchgd.linear.sources.data import CPU, Data
+from torchgd.linear.sources.inputs import Floats, as_array, to_host
 from torchgd.optim.options import Range, check_number
 from torchgd.optim.schedules import DECAYS
 

@@ -31,8 +31,10 @@ SGD, ADAM, LR = RULES[0], RULES[7], 0.005
 @pytest.fixture
 def put(backend, device, monkeypatch):
     """Makes tensors for each back end in turn. On the CPU, the others stand in for its own."""
-    monkeypatch.setattr("torchgd.linear.data._WORTH_A_GPU", 0)
-    if stand_in := {"interpreter": "descent_cuda", "eager": "descent_eager"}.get(backend):
+    monkeypatch.setattr("torchgd.linear.sources.data._WORTH_A_GPU", 0)
+    if stand_in := {"interpreter": "epochs.descent_cuda", "eager": "epochs.descent_eager"}.get(
+        backend
+    ):
         monkeypatch.setattr(blocks, "backend_for", lambda *_: load(stand_in))
     return lambda array: torch.tensor(array, device=device)
 
@@ -139,7 +141,7 @@ def test_an_epoch_in_many_calls(batch, form, rng, route, monkeypatch):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize(("l1", "l2"), [(0, 0), (0.02, 0), (0.01, 0.5), (0.01, 120), (0.01, 200)])
 def test_sparse_steps_that_skip_most_weights(batch, bias, l1, l2, rng, monkeypatch):
-    monkeypatch.setattr(load("descent_cpu"), "run", None)
+    monkeypatch.setattr(load("epochs.descent_cpu"), "run", None)
     X = rng.normal(size=(100, 300)) * (rng.random((100, 300)) < 0.01)
     X[:, 0], Y, s = 1, rng.normal(size=(100, 2)), rng.uniform(1, 2, 100)
     model = fit(sparse.csr_array(X), Y, SGD, batch, 3, l1, l2, bias, sample_weight=s)
@@ -155,7 +157,7 @@ def test_rows_without_weight_are_left_out(rng, put):
 
 @pytest.mark.parametrize("batch", [1, 16, 37, 10_000])
 def test_a_stream_in_its_own_order_is_the_same_as_its_rows(batch, rng, route, monkeypatch):
-    monkeypatch.setattr("torchgd.linear.stream._BLOCK", 150)
+    monkeypatch.setattr("torchgd.linear.sources.stream._BLOCK", 150)
     X, y = correlated(rng, 200, 3)
     batches = [(X[i : i + 11], y[i : i + 11]) for i in range(0, 200, 11)]
     expected = loop(X, y, ADAM, batch, 3, shuffle=False)

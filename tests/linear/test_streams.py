@@ -14,8 +14,9 @@ from scipy import sparse
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchgd
-from torchgd.linear import feed, memory, problem, reduction, running_factor, stream, transfer
-from torchgd.linear.data import Data
+from torchgd.linear.quadratic import problem, reduction, running_factor
+from torchgd.linear.sources import feed, memory, stream, transfer
+from torchgd.linear.sources.data import Data
 
 PENALTIES = [{}, {"l2": 0.1}, {"l1": 0.1}, {"l1": "cv"}, {"l2": "cv"}]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

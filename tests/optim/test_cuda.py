@@ -8,7 +8,7 @@ import torch
 from helpers import Pair, assert_identical, full_rules, give_grads, run_python, snapshot, weights
 
 import torchgd
-from torchgd.kernels import dispatch
+from torchgd.kernels.step import dispatch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

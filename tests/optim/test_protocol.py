@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchgd
-from torchgd.kernels import dispatch
+from torchgd.kernels.step import dispatch
 
 SCHEDULERS = {
     "one cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=5, anneal_strategy="linear"),

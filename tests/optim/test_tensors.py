@@ -17,7 +17,7 @@ from helpers import (
 )
 
 import torchgd
-from torchgd.kernels import eager
+from torchgd.kernels.step import eager
 
 
 class Tagged(torch.Tensor):

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgd.linear import exact, lasso
 from torchgd.linear.descent import solver as descent
 from torchgd.linear.descent.plan import RULES, Plan, refuse_unused
-from torchgd.linear.folds import Folds
-from torchgd.linear.inputs import Floats
-from torchgd.linear.problem import Problem, reduce_rows, settle
-from torchgd.linear.reduction import Keep
+from torchgd.linear.quadratic.problem import Problem, reduce_rows, settle
+from torchgd.linear.quadratic.reduction import Keep
 from torchgd.linear.report import Curve, Fit
-from torchgd.linear.screening import by_few_columns
-from torchgd.linear.selection import choose
-from torchgd.linear.source import Source
+from torchgd.linear.solvers import exact, lasso
+from torchgd.linear.solvers.folds import Folds
+from torchgd.linear.solvers.screening import by_few_columns
+from torchgd.linear.solvers.selection import choose
+from torchgd.linear.sources.inputs import Floats
+from torchgd.linear.sources.source import Source
 from torchgd.optim.options import check_number
 
 _SOLVERS = ("auto", "lstsq", "cd", *RULES)

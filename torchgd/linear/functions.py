@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.linear import closed_form, lasso, memory, paths
-from torchgd.linear.feed import open_source
-from torchgd.linear.frames import Names
-from torchgd.linear.inputs import Floats, as_array, to_host
-from torchgd.linear.problem import Problem, reduce_rows, settle
-from torchgd.linear.ranks import ranks_of
-from torchgd.linear.reduction import Keep
+from torchgd.linear.quadratic.problem import Problem, reduce_rows, settle
+from torchgd.linear.quadratic.reduction import Keep
 from torchgd.linear.report import ConvergenceWarning
-from torchgd.linear.solution import Solution, Statistics
+from torchgd.linear.solvers import closed_form, lasso, paths
+from torchgd.linear.solvers.solution import Solution, Statistics
+from torchgd.linear.sources import memory
+from torchgd.linear.sources.feed import open_source
+from torchgd.linear.sources.frames import Names
+from torchgd.linear.sources.inputs import Floats, as_array, to_host
+from torchgd.linear.sources.ranks import ranks_of
 from torchgd.optim.options import Range, check_number
 
 

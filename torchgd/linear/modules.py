@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from torchgd.linear import fitting, prediction
 from torchgd.linear.descent.plan import RULES
-from torchgd.linear.feed import open_source
-from torchgd.linear.frames import Names, by_name, decode_names, encode_names, library_of
-from torchgd.linear.inputs import (
+from torchgd.linear.report import ConvergenceWarning, Fit, Report
+from torchgd.linear.solvers.solution import Statistics
+from torchgd.linear.sources.feed import open_source
+from torchgd.linear.sources.frames import Names, by_name, decode_names, encode_names, library_of
+from torchgd.linear.sources.inputs import (
     as_array,
     as_features,
     as_sample_weights,
@@ -21,10 +23,8 @@ from torchgd.linear.inputs import (
     to_sparse_tensor,
     to_tensor,
 )
-from torchgd.linear.ranks import ranks_of
-from torchgd.linear.report import ConvergenceWarning, Fit, Report
-from torchgd.linear.solution import Statistics
-from torchgd.linear.source import Source
+from torchgd.linear.sources.ranks import ranks_of
+from torchgd.linear.sources.source import Source
 from torchgd.linear.table import Table, make_table
 
 Penalty = float | Literal["cv"]

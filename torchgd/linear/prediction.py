@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.linear.frames import Names
-from torchgd.linear.inputs import Array, Floats, check_finite, is_sparse, to_tensor
-from torchgd.linear.residuals import residual_sums
-from torchgd.linear.source import Source
+from torchgd.linear.quadratic.residuals import residual_sums
+from torchgd.linear.sources.frames import Names
+from torchgd.linear.sources.inputs import Array, Floats, check_finite, is_sparse, to_tensor
+from torchgd.linear.sources.source import Source
 
 _CACHED_BLOCK, _BLOCK = 2**17, 2**22  # elements that are converted at a time
 

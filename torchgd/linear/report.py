@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchgd.linear.inputs import Floats
-from torchgd.linear.solution import Statistics
+from torchgd.linear.solvers.solution import Statistics
+from torchgd.linear.sources.inputs import Floats
 
 
 class Curve(NamedTuple):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchgd.linear.frames import Names
-from torchgd.linear.inputs import Floats
-from torchgd.linear.solution import Statistics
+from torchgd.linear.solvers.solution import Statistics
+from torchgd.linear.sources.frames import Names
+from torchgd.linear.sources.inputs import Floats
 
 _LONG = 100  # lines, beyond which those with a weight of zero are left out
 _FORMATS = {"coef": ".6g", "stderr": ".6g", "t": ".2f", "p": ".3g"}

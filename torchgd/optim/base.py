@@ -14,9 +14,9 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
-from torchgd.kernels.dispatch import Dispatcher
 from torchgd.kernels.rule import Group, Guard, Keys, Number, Rule
-from torchgd.kernels.shards import Peers
+from torchgd.kernels.step.dispatch import Dispatcher
+from torchgd.kernels.step.shards import Peers
 from torchgd.optim import checkpoint
 from torchgd.optim.options import (
     EXTRAS,

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchgd.kernels.half import REMAINDER
+from torchgd.kernels.step.half import REMAINDER
 from torchgd.optim.options import EXTRAS, RANGES
 from torchgd.optim.sharding import is_flat_shard
 from torchgd.optim.state import as_count, describe, empty_slot, is_remainder

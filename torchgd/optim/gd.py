@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchgd.kernels.shards import dtensor_class
+from torchgd.kernels.step.shards import dtensor_class
 from torchgd.optim.line_search import LineSearch
 from torchgd.optim.options import Options
 from torchgd.optim.sgd import SGD

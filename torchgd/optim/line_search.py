@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgd.kernels.half import REMAINDER
 from torchgd.kernels.rule import Group, as_real
+from torchgd.kernels.step.half import REMAINDER
 
 # The share of the predicted fall that a step must achieve. On a quadratic, a third accepts up to
 # 4/3 of the best step, so doubling and halving end within a third of it.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgd.kernels.rule import Group, Places
-from torchgd.kernels.shards import dtensor_class
+from torchgd.kernels.step.shards import dtensor_class
 from torchgd.optim.reader import tensor_positions
 from torchgd.optim.state import describe, find_mismatch, repairs
 

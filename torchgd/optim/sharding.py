@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from torchgd.kernels.shards import Peers
+from torchgd.kernels.step.shards import Peers
 
 
 def zero_peers() -> Peers | None:

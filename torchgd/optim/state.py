@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgd.kernels.half import CODECS, REMAINDER
 from torchgd.kernels.rule import Keys, compute_dtype
+from torchgd.kernels.step.half import CODECS, REMAINDER
 from torchgd.kernels.threads import fill
 from torchgd.optim.sharding import is_flat_shard
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgd.kernels.descent import Rows, width
+from torchgd.kernels.epochs.descent import Rows, width
 from torchgd.kernels.loading import has_triton, load, wants_kernels
-from torchgd.linear.data import CPU, Data, as_native
-from torchgd.linear.dense import fetch
-from torchgd.linear.inputs import Floats, to_tensor
+from torchgd.linear.quadratic.dense import fetch
+from torchgd.linear.sources.data import CPU, Data, as_native
+from torchgd.linear.sources.inputs import Floats, to_tensor
 
 MOST_WORK = 2**26  # products in one kernel call, so that Ctrl-C gets its turn
 _LONG_SHUFFLE = 2**23  # rows: far more than epochs that share a call have
@@ -22,10 +22,14 @@ _MOST_CONVERTED = 2**19  # elements
 def backend_for(device: torch.device, features: int) -> Any:
     """The module that works on such rows."""
     if device == CPU:
-        return load("descent_cpu")
-    if wants_kernels() and has_triton() and width(features) <= load("descent_cuda").MOST_COLUMNS:
-        return load("descent_cuda")
-    return load("descent_eager")
+        return load("epochs.descent_cpu")
+    if (
+        wants_kernels()
+        and has_triton()
+        and width(features) <= load("epochs.descent_cuda").MOST_COLUMNS
+    ):
+        return load("epochs.descent_cuda")
+    return load("epochs.descent_eager")
 
 
 def shift_of(origin: Floats, features: int) -> Floats:

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchgd.kernels import descent
-from torchgd.kernels.descent import Method, Rows
+from torchgd.kernels.epochs import descent
+from torchgd.kernels.epochs.descent import Method, Rows
 from torchgd.kernels.loading import load
-from torchgd.linear import dense
 from torchgd.linear.descent import blocks
 from torchgd.linear.descent.objective import Coordinates
-from torchgd.linear.inputs import Floats, is_sparse
+from torchgd.linear.quadratic import dense
+from torchgd.linear.sources.inputs import Floats, is_sparse
 from torchgd.optim.base import FusedOptimizer
 
 _EXEMPT = 2.0**-300  # an L1 penalty too small to move a weight, which can still be divided by
@@ -84,7 +84,7 @@ class Engine:
             t = torch.from_numpy(np.arange(self.steps + 1.0, self.steps + steps + 1))
             factors = corrections(h, t)
         schedule[descent.RATE], schedule[descent.ROOT] = map(dense.fetch, factors)
-        backend = load("descent_lazy") if self.is_lazy(rows.X, batch) else self.backend
+        backend = load("epochs.descent_lazy") if self.is_lazy(rows.X, batch) else self.backend
         trail = backend.run(method, self._model, self._shift, rows, batch, schedule, epochs)
         self._method, self.steps = method._replace(settings=(h, h)), self.steps + steps
         return trail

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchgd.kernels.descent import width
-from torchgd.linear.data import Data
+from torchgd.kernels.epochs.descent import width
 from torchgd.linear.descent.blocks import MOST_WORK, Block
 from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.error import SquaredError
-from torchgd.linear.inputs import Floats
-from torchgd.linear.source import Source
+from torchgd.linear.sources.data import Data
+from torchgd.linear.sources.inputs import Floats
+from torchgd.linear.sources.source import Source
 
 _MOST_STEPS = 2**16  # in one kernel call
 _MOST_IN_A_ROUND = 2**19  # rows, or weights, of all the epochs that share one kernel call

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from torchgd.linear import dense
-from torchgd.linear.data import CPU, Data
 from torchgd.linear.descent.blocks import extremes, gradient_sums
-from torchgd.linear.inputs import Floats
-from torchgd.linear.reduction import column_moments, summarize_source
-from torchgd.linear.source import Source
-from torchgd.linear.summary import Summary
+from torchgd.linear.quadratic import dense
+from torchgd.linear.quadratic.reduction import column_moments, summarize_source
+from torchgd.linear.quadratic.summary import Summary
+from torchgd.linear.sources.data import CPU, Data
+from torchgd.linear.sources.inputs import Floats
+from torchgd.linear.sources.source import Source
 
 NARROW = 256  # columns whose products cost no more than the passes of a usual run
 _COLUMNS_A_PASS = 14  # with so many, they cost as much as one

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from torchgd.linear import lasso
 from torchgd.linear.descent.objective import Objective
-from torchgd.linear.inputs import Floats
-from torchgd.linear.problem import Problem
+from torchgd.linear.quadratic.problem import Problem
+from torchgd.linear.solvers import lasso
+from torchgd.linear.sources.inputs import Floats
 
 _FLOOR = 1e-8  # of the loss without weights: a smaller minimum counts as this
 _LEAST_CURVATURE = 1e-4  # in scaled coordinates: a flatter direction may go unnoticed

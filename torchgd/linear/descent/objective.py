@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgd.linear.data import Index
 from torchgd.linear.descent.error import SquaredError
-from torchgd.linear.inputs import Floats
+from torchgd.linear.sources.data import Index
+from torchgd.linear.sources.inputs import Floats
 
 
 class Coordinates(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchgd.kernels.descent import width
+from torchgd.kernels.epochs.descent import width
 from torchgd.linear.descent import tuning
 from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.epochs import Epochs, FullPasses, Rates
@@ -18,11 +18,11 @@ from torchgd.linear.descent.plan import Plan, rule_with
 from torchgd.linear.descent.start import first_model, open_validation
 from torchgd.linear.descent.verdict import conclude, divergence
 from torchgd.linear.descent.watch import Watch
-from torchgd.linear.inputs import Floats
-from torchgd.linear.problem import Problem
-from torchgd.linear.progress import track
+from torchgd.linear.quadratic.problem import Problem
 from torchgd.linear.report import Fit
-from torchgd.linear.source import Source
+from torchgd.linear.sources.inputs import Floats
+from torchgd.linear.sources.progress import track
+from torchgd.linear.sources.source import Source
 
 _BATCH = {"cpu": 32, "cuda": 256}
 

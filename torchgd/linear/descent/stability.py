@@ -6,7 +6,7 @@ import numpy as np
 
 from torchgd.linear.descent.error import SquaredError
 from torchgd.linear.descent.objective import Objective
-from torchgd.linear.feed import open_source
+from torchgd.linear.sources.feed import open_source
 from torchgd.optim.options import check_number
 
 

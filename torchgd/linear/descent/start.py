@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from torchgd.linear.descent.error import SquaredError
-from torchgd.linear.feed import open_source
-from torchgd.linear.inputs import Floats, as_array, to_host
-from torchgd.linear.source import Source
-from torchgd.linear.stream import is_stream
+from torchgd.linear.sources.feed import open_source
+from torchgd.linear.sources.inputs import Floats, as_array, to_host
+from torchgd.linear.sources.source import Source
+from torchgd.linear.sources.stream import is_stream
 
 
 def first_model(init: Any, source: Source, bias: bool) -> Floats | None:

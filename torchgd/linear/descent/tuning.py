@@ -7,7 +7,7 @@ import numpy as np
 
 from torchgd.linear.descent.epochs import Rates
 from torchgd.linear.descent.objective import Coordinates, Objective
-from torchgd.linear.inputs import Floats
+from torchgd.linear.sources.inputs import Floats
 from torchgd.optim.schedules import DECAYS
 
 _FIRST_CYCLE = 512  # steps

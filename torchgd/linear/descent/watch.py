@@ -9,7 +9,7 @@ from torch import Tensor
 from torchgd.linear.descent.error import SquaredError
 from torchgd.linear.descent.gap import Gaps
 from torchgd.linear.descent.plan import Plan
-from torchgd.linear.inputs import Floats
+from torchgd.linear.sources.inputs import Floats
 
 DIVERGED = "divergence"
 _RUNAWAY = 1e12  # times the first loss: from there, a constant rate does not come back

@@ -1,0 +1,1 @@
+"""Gradient-descent regression: batches' gradients, and epochs that call the rules."""

@@ -1,0 +1,1 @@
+"""The exact solvers, their paths, and the choice of penalties by cross-validation."""
