@@ -152,7 +152,7 @@ def test_the_same_seed_gives_the_same_bits(solver, rng, place):
     X, y = (place(each).float() for each in correlated(rng, 300, 20))
     first, before = fit(X, y, solver, seed=3), torch.get_rng_state()
     with torch.autocast(X.device.type, torch.bfloat16), torch.inference_mode():
-        fit(X, y[:, None], solver, seed=3)
+        second = fit(X, y[:, None], solver, seed=3)
     assert_identical((second.weight, second.bias), (first.weight, first.bias))
     assert_identical(torch.get_rng_state(), before)
     assert second.predict(X).shape == (300, 1)
