@@ -1,6 +1,7 @@
 """The docstrings' examples, the manual's snippets and the example script all run."""
 
 import doctest
+import importlib
 import inspect
 import re
 import runpy
@@ -18,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 DOCUMENTED = [name for name in torchgd.__all__ if ">>>" in getattr(torchgd, name).__doc__]
 PAGES = [
     page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))
     if "```python" in page.read_text()
 ]
 
@@ -33,11 +34,17 @@ def test_docstring_examples(name):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets_run(page):
-    names = {}
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(snippet, names)
-    assert names["torchgd"] is torchgd
+def test_snippets_run(page, tmp_path, monkeypatch):
+    script = tmp_path / "snippets.py"  # a kernel's cache needs its rule's file
+    script.write_text("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "snippets", raising=False)
+    assert importlib.import_module("snippets").torchgd is torchgd
+
+
+def test_the_api_page_lists_every_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in torchgd.__all__ if f"`{name}`" not in page] == []
 
 
 def test_the_example_trains_as_torch_does():

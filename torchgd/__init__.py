@@ -15,7 +15,7 @@ from torchgd.optim.rmsprop import RMSprop
 from torchgd.optim.schedules import ExponentialDecay, InverseSqrtDecay, InverseTimeDecay
 from torchgd.optim.sgd import SGD, Momentum
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GD",
