@@ -4,6 +4,7 @@ import _thread
 import copy
 import pickle
 import re
+import signal
 import threading
 import tracemalloc
 import warnings
@@ -328,13 +329,15 @@ def test_nan_is_named(shape, rng, place):
         fit(place(X), place(y), "sgd", lr=0.1)
 
 
-def test_an_interrupt_ends_an_endless_run_and_changes_nothing(rng):
+def test_an_interrupt_ends_a_long_run_and_changes_nothing(rng):
     X, y = correlated(rng, 200_000, 5)
     model = fit(X, y, "adam", batch_size=1, epochs=1)
     before = copy.deepcopy(model.state_dict())
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, _thread.interrupt_main).start()
-        model.fit(X, y, solver="adam", batch_size=1, epochs=10**9)
+        model.fit(X, y, solver="adam", batch_size=1, epochs=10_000)
+    signal.signal(signal.SIGINT, handler)
     assert_identical(model.state_dict(), before)
 
 
