@@ -105,7 +105,7 @@ def test_one_step_joins_both_compilers(backend, monkeypatch, fused_only):
 
     def kernels_for(rule, packed):
         kind = dispatch.unpack_kind(packed)
-        module = dispatch.load("cuda" if kind.weight == torch.float64 else "cpu")
+        module = dispatch.load("step.cuda" if kind.weight == torch.float64 else "step.cpu")
         return module, module.Kernels(rule, kind)
 
     monkeypatch.setattr(dispatch, "kernels_for", kernels_for)
