@@ -24,6 +24,7 @@ from torchgd.linear.sources.inputs import Floats
 from torchgd.linear.sources.progress import track
 from torchgd.linear.sources.source import Source
 
+_FIRST_ROUND = 2**15  # rows to step through before the first look at the stopping rules
 _BATCH = {"cpu": 32, "cuda": 256}
 
 # With `epochs="auto"`: the relative gaps at which a run stops, and its limits.
@@ -125,6 +126,7 @@ class _Run:
         alone = plan.callback is not None or not all(
             each is None or each.summary for each in (self._objective.error, self._validation)
         )
+        first_round = min(_FIRST_ROUND // epochs.rows, 63) + 1  # later ones double
         bar: Any = track(range(ends[-1]), "epochs", self._source.progress)
         next(bar)
         for start, end in itertools.pairwise([0, *ends]):
@@ -133,7 +135,7 @@ class _Run:
                 memory = tuning.longer_memory(plan.optimizer.defaults, (end - start) * epochs.steps)
                 self._engine.retune(rule_with(plan.solver, **memory | plan.rule_options))
             while (done := watch.epochs) < end and not watch.stopped_by:
-                count = 1 if alone else min(end - done, epochs.most_at_once, max(done, 64))
+                count = 1 if alone else min(end - done, epochs.most_at_once, max(done, first_round))
                 opening = rates(done * epochs.steps, (count - 1) * epochs.steps + 1)
                 rests = np.arange(done, done + count) == end - 1 if cycles else None
                 watch.see(epochs.run(count, rates), opening[:: epochs.steps].copy(), rests)
