@@ -17,7 +17,7 @@ from torchgd.linear.descent.blocks import gradient_sums
 from torchgd.linear.descent.engine import Engine
 from torchgd.linear.descent.error import NARROW, SummarizedError
 from torchgd.linear.descent.objective import Coordinates
-from torchgd.linear.descent.plan import check_count, rule_with
+from torchgd.linear.descent.plan import rule_with
 from torchgd.linear.descent.watch import DIVERGED, as_history, has_grown
 from torchgd.linear.modules import LinearRegression
 from torchgd.linear.quadratic.reduction import column_moments, summarize_source
@@ -87,7 +87,8 @@ class LinearRegressionWithSGD:
         >>> LinearRegressionWithSGD.train(points).predict([3.0])
         6.0
         """
-        check_count("iterations", iterations, least=0)
+        check_number("iterations", iterations)
+        iterations = int(iterations)
         check_number("step", step)
         check_number("regParam", regParam)
         check_number("miniBatchFraction", miniBatchFraction, _FRACTION)

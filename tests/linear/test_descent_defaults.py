@@ -126,6 +126,25 @@ def test_skewed_noise_does_not_bias_an_adaptive_rule(solver, rng):
 
 
 @each_solver
+@pytest.mark.parametrize(
+    "options", [{"schedule": "inverse_sqrt"}, {"schedule": "inverse_time", "k": 0.1}], ids=str
+)
+def test_a_named_schedule_needs_no_rate(solver, options, rng):
+    X, y = correlated(rng, 3000, 4, correlation=0.3)
+    assert excess(fit(X, y, solver, **options), X, y) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore::torchgd.ConvergenceWarning")
+def test_rounding_is_not_taken_for_divergence(rng):
+    for _ in range(20):
+        X, y = rng.uniform(3, 9, (80, 1)) ** np.arange(1, 10), rng.normal(size=80)
+        model = fit(X, y, "auto")
+        before = model.score(X, y)
+        model.fit(X, y, solver="gd", epochs=3, warm_start=True)
+        assert model.score(X, y) == pytest.approx(before, abs=1e-4)
+
+
+@each_solver
 def test_l1_gives_the_exact_zeros(solver, rng):
     X, y = correlated(rng, 2000, 12, correlation=0.2)
     zeros = fit(X, y, "auto", {"l1": 0.3}).weight == 0

@@ -120,10 +120,15 @@ def test_nullable_and_boolean_columns(library, rng):
 
 
 @each_library
+TEXT = "column 'odd' of X must hold numbers, but has the type [Ss]tr"
+if pd.Series(["a"]).dtype == object:  # before pandas 3
+    TEXT += "|X must hold numbers, but has 'a' at row 0, column 'odd'"
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        (["a", "b", "c"], "column 'odd' of X must hold numbers, but has the type [Ss]tr"),
+        (["a", "b", "c"], TEXT),
         ([datetime.datetime(2020, 1, 1)] * 3, "column 'odd' of X must hold numbers.*[Dd]atetime"),
         ([datetime.date(2020, 1, 1)] * 3, "'odd'"),
         ([1, None, 3], r"X has a missing value \(NaN\) at row 1, column 'odd'"),

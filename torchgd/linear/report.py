@@ -1,6 +1,6 @@
 """What a fit tells about itself: its report, its warning and its error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,7 +29,7 @@ class Report:
     l2: float | Tensor = 0.0
     cv: Curve | None = None
     stopped_by: str | None = None  # the rule that ended a gradient solver's run
-    history: Any = None  # of that run: a NumPy record array with a row for each epoch
+    history: Any = field(default=None, repr=False)  # a NumPy record array, a row for each epoch
 
 
 class Fit(NamedTuple):

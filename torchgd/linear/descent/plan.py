@@ -74,7 +74,7 @@ class Plan:
         given = _given(options)
         own = {name: given.pop(name) for name in _OWN if name in given}
         refuse_unused(solver, {name: given[name] for name in given.keys() - RULES[solver][1]})
-        plan = cls(solver, tol, check_count("seed", seed, least=0), given, **own)
+        plan = cls(solver, tol, _check_count("seed", seed, least=0) % 2**63, given, **own)
         plan._check()
         return plan
 
@@ -84,7 +84,7 @@ class Plan:
                 check_number(name, getattr(self, name))
         for name in ("batch_size", "epochs", "patience"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least=1)
+                _check_count(name, getattr(self, name), least=1)
         if self.solver == "gd" and (self.batch_size or not self.shuffle):
             raise ValueError(
                 "batch_size and shuffle are not used by solver='gd', which takes the full batch; "
@@ -138,7 +138,7 @@ def refuse_unused(solver: str, options: dict[str, Any]) -> None:
         raise ValueError(f"{name} is not used by solver={solver!r}")
 
 
-def check_count(name: str, value: Any, least: int) -> int:
+def _check_count(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     return int(value)

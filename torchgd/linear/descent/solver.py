@@ -144,11 +144,15 @@ class _Run:
                 break
         bar.close()
 
-        # At the full batch and a stable rate, plain descent never raises the loss.
-        plain = self._smooth and not plan.optimizer.defaults["momentum"]
-        if watch.diverged or (plain and watch.rose):
+        if watch.diverged or self._overshoots():
             raise divergence(plan, watch, self._peak(self._objective.empty))
         return conclude(plan, watch, noisy=self._anneals)
+
+    def _overshoots(self) -> bool:
+        """At the full batch, plain descent raises the loss only by rounding, or to diverge."""
+        plan, watch = self._plan, self._watch
+        plain = self._smooth and plan.lr is not None and not plan.optimizer.defaults["momentum"]
+        return bool(plain and watch.rose and watch.history.lr[-1] > self._peak(watch.losses))
 
     def _most_epochs(self) -> int:
         work = self._epochs.rows * self._source.targets * (width(self._source.features) + 16)
@@ -165,6 +169,8 @@ class _Run:
             peak = float(plan.lr)
         if self._anneals:
             return tuning.anneal(peak, start * steps, end * steps)
+        if plan.lr is None and tuning.is_adaptive(plan.optimizer.defaults):
+            peak *= tuning.UNANNEALED
         return tuning.decay(peak, steps, plan.schedule or "constant", plan.k)
 
     def _peak(self, losses: Floats) -> float:

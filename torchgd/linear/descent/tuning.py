@@ -11,6 +11,7 @@ from torchgd.linear.sources.inputs import Floats
 from torchgd.optim.schedules import DECAYS
 
 _FIRST_CYCLE = 512  # steps
+UNANNEALED = 0.1  # of an adaptive rule's rate, under a schedule that may never quiet it
 _MEMORIES_A_CYCLE = 64
 _PEAK_SQUARE = 16  # a scaled column whose squares stay below this is never tamed
 _ADAGRAD, _ADAPTIVE = 5.0, 1.5  # found by trial; a factor of three either way costs little
