@@ -134,8 +134,8 @@ def test_a_named_schedule_needs_no_rate(solver, options, rng):
     assert excess(fit(X, y, solver, **options), X, y) < 0.01
 
 
-@pytest.mark.filterwarnings("ignore::torchgd.ConvergenceWarning")
 def test_rounding_is_not_taken_for_divergence(rng):
+    warnings.simplefilter("ignore", torchgd.ConvergenceWarning)  # the gap is as rough as the loss
     for _ in range(20):
         X, y = rng.uniform(3, 9, (80, 1)) ** np.arange(1, 10), rng.normal(size=80)
         model = fit(X, y, "auto")

@@ -119,12 +119,12 @@ def test_nullable_and_boolean_columns(library, rng):
     )
 
 
-@each_library
 TEXT = "column 'odd' of X must hold numbers, but has the type [Ss]tr"
 if pd.Series(["a"]).dtype == object:  # before pandas 3
     TEXT += "|X must hold numbers, but has 'a' at row 0, column 'odd'"
 
 
+@each_library
 @pytest.mark.parametrize(
     ("values", "message"),
     [
