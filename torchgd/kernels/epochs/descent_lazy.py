@@ -25,13 +25,14 @@ from torchgd.kernels.epochs.descent import (
     step_of,
 )
 from torchgd.kernels.host_rows import address_of
-from torchgd.kernels.native import compile_cached, helper, pointer, tuple_reader
+from torchgd.kernels.native import compile_cached, helper, pointer, prefetch, tuple_reader
 from torchgd.kernels.porting import port, rebind
 from torchgd.kernels.rule import Factors, Rule
 from torchgd.kernels.step import cpu
 
 # A weight's record: its value, its batch's sum, and the two running totals as of that value.
 _VALUE, _SUM, _KEPT, _SHRUNK = range(4)
+_AHEAD = 4  # rows
 _FAR = 1e9  # a decay by this factor, either way, brings all weights up to date
 
 # Bound for each rule by `_compile`.
@@ -53,6 +54,24 @@ def _catch_up(record: Any, kept: float, shrunk: float, terms: Any, settings: int
     record[_VALUE] = _move(decayed, 0.0, rates, (0.0, 0.0, terms[2]), settings)
     record[_KEPT], record[_SHRUNK] = kept, shrunk
     return record[_VALUE]
+
+
+@helper
+def _span(starts: Any, row: int) -> Any:
+    """A row's positions, unsigned so that indexing needs no test for a negative one."""
+    return range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
+
+
+@helper
+def _record(records: Any, column: int) -> Any:
+    return pointer(np.int64(records.ctypes.data) + 32 * column, np.float64)
+
+
+@helper
+def _prefetch_part(array: Any, start: int, stop: int) -> None:
+    address = np.int64(array.ctypes.data)
+    for line in range(address + start * array.itemsize & -64, address + stop * array.itemsize, 64):
+        prefetch(line)
 
 
 def _run(
@@ -78,23 +97,29 @@ def _run(
     for step in range(steps):
         first, last = step * batch, min((step + 1) * batch, len(order))
         lr, share, drift = schedule[LR, step], schedule[SHARE, step], 0.0
+        for row in order[first + _AHEAD : last + _AHEAD]:
+            _prefetch_part(columns, starts[row], starts[row + 1])
+            _prefetch_part(values, starts[row], starts[row + 1])
+            _prefetch_part(y, row, row + 1)
+        for row in order[first + 2 * _AHEAD : last + 2 * _AHEAD]:
+            _prefetch_part(starts, row, row + 2)
         for row in order[first:last]:
             residual = bias - y[row]
-            for i in range(starts[row], starts[row + 1]):
+            for i in _span(starts, row):
                 residual += values[i] * _catch_up(
-                    records[columns[i]], kept, shrunk, terms, settings
+                    _record(records, columns[i]), kept, shrunk, terms, settings
                 )
             pull = residual * weights[row] if len(weights) else residual
-            for i in range(starts[row], starts[row + 1]):
-                records[columns[i], _SUM] += pull * values[i]
+            for i in _span(starts, row):
+                _record(records, columns[i])[_SUM] += pull * values[i]
             drift += pull
 
         bias = _move(bias, drift * share, lr, bias_terms, settings)
         kept *= (1 - lr * terms[1] * terms[2]) or 1e-200
         shrunk += lr / abs(kept)
         for row in order[first:last]:
-            for i in range(starts[row], starts[row + 1]):
-                record = records[columns[i]]
+            for i in _span(starts, row):
+                record = _record(records, columns[i])
                 if record[_SHRUNK] != shrunk:  # no earlier row of the batch has this column
                     record[_VALUE] = _move(
                         record[_VALUE], record[_SUM] * share, lr, terms, settings
@@ -102,7 +127,8 @@ def _run(
                     record[_SUM], record[_KEPT], record[_SHRUNK] = 0.0, kept, shrunk
 
         if step + 1 == steps or not 1 / _FAR < abs(kept) < _FAR:
-            for record in records:
+            for column in range(len(records)):
+                record = _record(records, column)
                 _catch_up(record, kept, shrunk, terms, settings)
                 record[_KEPT], record[_SHRUNK] = 1.0, 0.0
             kept, shrunk = 1.0, 0.0
