@@ -1,6 +1,7 @@
 """Reads rows of `X` and `Y` in compiled code: float32 or float64, with any strides, uncopied."""
 
 import ctypes
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,10 +40,32 @@ def address_of(array: Any) -> int:
     return int(array.ctypes.data)
 
 
+def aligned_zeros(*shape: int) -> Any:
+    """Float64s that start on a cache line."""
+    spare = np.zeros(math.prod(shape) + 8)
+    skip = -address_of(spare) % 64 // 8
+    return spare[skip : skip - 8].reshape(shape)
+
+
 def describe_rows(X: Any, Y: Any, weights: Any, index: Any) -> Source:
     x, y = ((address_of(each), *each.strides, each.itemsize, each.shape[1]) for each in (X, Y))
     rows = len(X if index is None else index)
     return Source._make((*x, *y, address_of(weights), address_of(index), rows))
+
+
+@helper
+def read_number(address: int, itemsize: int) -> float:
+    return pointer(address, np.float64)[0] if itemsize == 8 else pointer(address, np.float32)[0]
+
+
+@helper
+def row_at(source: Source, position: int) -> int:
+    return pointer(source.order, np.int64)[position] if source.order else position
+
+
+@helper
+def row_weight(source: Source, row: int) -> float:
+    return pointer(source.weights, np.float64)[row] if source.weights else 1.0
 
 
 @helper
@@ -57,16 +80,13 @@ def read_values(
             out[j] = pointer(address, np.float32)[j] - shift[j]
     else:
         for j in range(count):
-            at = address + j * stride
-            value = pointer(at, np.float64)[0] if itemsize == 8 else pointer(at, np.float32)[0]
-            out[j] = value - shift[j]
+            out[j] = read_number(address + j * stride, itemsize) - shift[j]
 
 
 @helper
 def read_row(source: Source, position: int, shift: int, out: int) -> float:
     """Write `[x, 1, y]` at `out`, less the `[x, y]` at `shift`. Returns the row's weight."""
-    row = pointer(source.order, np.int64)[position] if source.order else position
-    d = source.features
+    row, d = row_at(source, position), source.features
     read_values(
         source.x + row * source.x_row_stride,
         source.x_column_stride,
@@ -84,4 +104,4 @@ def read_row(source: Source, position: int, shift: int, out: int) -> float:
         pointer(shift + 8 * d, np.float64),
         pointer(out + 8 * d + 8, np.float64),
     )
-    return pointer(source.weights, np.float64)[row] if source.weights else 1.0
+    return row_weight(source, row)

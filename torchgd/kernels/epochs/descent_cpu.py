@@ -26,8 +26,8 @@ from torchgd.kernels.epochs.descent import (
     Rows,
     step_of,
 )
-from torchgd.kernels.epochs.gradient_cpu import aligned_zeros, extremes, gradient
-from torchgd.kernels.host_rows import address_of
+from torchgd.kernels.epochs.gradient_cpu import extremes, gradient
+from torchgd.kernels.host_rows import address_of, aligned_zeros
 from torchgd.kernels.native import compile_cached, helper, pointer, tuple_reader
 from torchgd.kernels.porting import port
 from torchgd.kernels.rule import Factors, Rule

@@ -13,9 +13,13 @@ from torchgd.kernels.host_rows import (
     SOURCE_BYTES,
     Source,
     address_of,
+    aligned_zeros,
     describe_rows,
+    read_number,
     read_source,
     read_values,
+    row_at,
+    row_weight,
 )
 from torchgd.kernels.native import Pointer, compile_cached, helper, pointer, prefetch, tuple_reader
 from torchgd.kernels.threads import parallel_for
@@ -49,23 +53,8 @@ _read_job = tuple_reader(_Job, types.int64, types.int64)
 
 
 @helper
-def _number(address: int, itemsize: int) -> float:
-    return pointer(address, np.float64)[0] if itemsize == 8 else pointer(address, np.float32)[0]
-
-
-@helper
 def _integer(address: int, itemsize: int, i: int) -> int:
     return pointer(address, np.int64)[i] if itemsize == 8 else pointer(address, np.int32)[i]
-
-
-@helper
-def _row_at(source: Source, position: int) -> int:
-    return pointer(source.order, np.int64)[position] if source.order else position
-
-
-@helper
-def _row_weight(source: Source, row: int) -> float:
-    return pointer(source.weights, np.float64)[row] if source.weights else 1.0
 
 
 @helper
@@ -76,10 +65,10 @@ def _numbers(job: _Job, spare: int) -> Pointer:
 @helper
 def _pull(source: Source, job: _Job, position: int, t: int, predicted: float, spare: int) -> float:
     """A row's `s·r` for one target. Its `s·r²` is added to the numbers of `spare`."""
-    row = _row_at(source, position)
+    row = row_at(source, position)
     at = source.y + row * source.y_row_stride + t * source.y_column_stride
-    target = _number(at, source.y_itemsize) - pointer(job.shift + job.width, np.float64)[t]
-    pull = _row_weight(source, row) * (predicted - target)
+    target = read_number(at, source.y_itemsize) - pointer(job.shift + job.width, np.float64)[t]
+    pull = row_weight(source, row) * (predicted - target)
     _numbers(job, spare)[t] += pull * (predicted - target)
     return pull
 
@@ -89,7 +78,7 @@ def _stage_row(source: Source, job: _Job, position: int, out: int) -> int:
     """Write a dense row's `z` at `out`, and start to fetch a later one. Returns its number."""
     d, step = source.features, source.x_column_stride
     if position + job.ahead < source.rows:
-        later = _row_at(source, position + job.ahead)
+        later = row_at(source, position + job.ahead)
         at = source.x + later * source.x_row_stride
         if step == source.x_itemsize:  # a masked load waits even for the lines that it skips
             end = at + min(job.width * step >> 3, _LINES_AHEAD * _LINE)
@@ -102,7 +91,7 @@ def _stage_row(source: Source, job: _Job, position: int, out: int) -> int:
         if source.weights:
             prefetch(source.weights + 8 * later)
 
-    row = _row_at(source, position)
+    row = row_at(source, position)
     at, last = source.x + row * source.x_row_stride, job.width - _BYTES
     if step == source.x_itemsize == 8:
         for j in range(0, last, _BYTES):
@@ -182,16 +171,16 @@ def _add_sparse(first: int, last: int, address: int, sums: int, spare: int) -> N
         out = pointer(sums + t * job.width, np.float64)
         offset, drift = _dot(job.shift, job.weights + t * job.width, job.width), 0.0
         for position in range(first, last):
-            row = _row_at(source, position)
+            row = row_at(source, position)
             begin = _integer(job.row_starts, index_size, row)
             end = _integer(job.row_starts, index_size, row + 1)
             predicted = -offset
             for i in range(begin, end):
-                value = _number(source.x + i * size, size)
+                value = read_number(source.x + i * size, size)
                 predicted += value * weights[_integer(job.columns, index_size, i)]
             pull = _pull(source, job, position, t, predicted, spare)
             for i in range(begin, end):
-                value = _number(source.x + i * size, size)
+                value = read_number(source.x + i * size, size)
                 out[_integer(job.columns, index_size, i)] += pull * value
             drift += pull
         _add_multiple(sums + t * job.width, -drift, job.shift, job.width)
@@ -202,7 +191,7 @@ def _note_extremes(first: int, last: int, address: int, peaks: int, spare: int) 
     source, job = read_source(address), _read_job(address + SOURCE_BYTES)
     longest = _numbers(job, spare)
     for position in range(first, last):
-        weight = _row_weight(source, _stage_row(source, job, position, spare))
+        weight = row_weight(source, _stage_row(source, job, position, spare))
         length = lanes.zeros()
         for j in range(0, job.width, _BYTES):
             squares = weight * lanes.load(spare + j) * lanes.load(spare + j)
@@ -263,12 +252,6 @@ def describe(rows: Rows, shift: Any, weights: Any, areas: Any = None) -> tuple[i
 def spare_size(targets: int, columns: int) -> int:
     """The float64s at a function's `spare`: room for some rows, then a number for each target."""
     return _GROUP * columns + width(targets)
-
-
-def aligned_zeros(*shape: int) -> Any:
-    spare = np.zeros(int(np.prod(shape)) + LANES)
-    skip = -address_of(spare) % _LINE // 8
-    return spare[skip : skip - LANES].reshape(shape)
 
 
 def _pass(function: Any, rows: Rows, shift: Any, weights: Any) -> tuple[Any, Any]:

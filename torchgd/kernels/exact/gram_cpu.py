@@ -15,7 +15,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from torchgd.kernels.host_rows import SOURCE_BYTES, address_of, describe_rows, read_row, read_source
+from torchgd.kernels.host_rows import (
+    SOURCE_BYTES,
+    address_of,
+    aligned_zeros,
+    describe_rows,
+    read_row,
+    read_source,
+)
 from torchgd.kernels.native import compile_cached, pointer, tuple_reader
 from torchgd.kernels.threads import parallel_for
 
@@ -105,14 +112,6 @@ def _accumulate(first_task: int, last_task: int, address: int) -> None:
 _kernel = compile_cached(numba.cfunc, _accumulate, "void(int64, int64, int64)", variant=_LANES)
 
 
-def _aligned_zeros(*shape: int) -> tuple[Any, int]:
-    """An array that starts on a cache line, and its address."""
-    spare = np.zeros(math.prod(shape) + 8)
-    address = address_of(spare)
-    skip = -address % 64 // 8
-    return spare[skip : skip - 8].reshape(shape), address + 8 * skip
-
-
 def products(X: Any, Y: Any, weights: Any, index: Any, shift: Any) -> tuple[Any, Any]:
     """For rows `z = [x − shift, 1, y − shift]`: the upper part of `Σ s·z[:d+1]ᵀz`, and `Σ s·y²`."""
     source = describe_rows(X, Y, weights, index)
@@ -124,10 +123,17 @@ def products(X: Any, Y: Any, weights: Any, index: Any, shift: Any) -> tuple[Any,
     stripes = min(threads, left // _STRIPE_COLUMNS + 1)
     parts, block = threads // stripes, 64
 
-    sums, sums_address = _aligned_zeros(parts, height + 1, width)
-    _stages, stages_address = _aligned_zeros(parts * stripes, block, width)
+    sums = aligned_zeros(parts, height + 1, width)
+    stages = aligned_zeros(parts * stripes, block, width)
     job = _Job(
-        address_of(shift), sums_address, stages_address, height, width, block, parts, stripes
+        address_of(shift),
+        address_of(sums),
+        address_of(stages),
+        height,
+        width,
+        block,
+        parts,
+        stripes,
     )
     words = np.array(source + job)
     parallel_for(parts * stripes, 1, _kernel.address, address_of(words))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchgd.kernels.epochs.descent import Rows, width
 from torchgd.kernels.loading import has_triton, load, wants_kernels
 from torchgd.linear.quadratic.dense import fetch
-from torchgd.linear.sources.data import CPU, Data, as_native
+from torchgd.linear.sources.data import CPU, Data, as_native, is_native
 from torchgd.linear.sources.inputs import Floats, to_tensor
 
 MOST_WORK = 2**26  # products in one kernel call, so that Ctrl-C gets its turn
@@ -59,7 +59,7 @@ class Block:
             return
         if data.stored_values <= _MOST_CONVERTED:
             self._arrays[0] = as_native(data.X)
-        elif as_native(first := data.X[:1]) is not first or not data.X.flags.aligned:
+        elif not is_native(data.X):
             self.converts, self.most_rows = True, _MOST_CONVERTED // row_work + 1
 
     def shuffled(self, generator: torch.Generator, epochs: int = 1) -> Any:

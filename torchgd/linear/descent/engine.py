@@ -54,7 +54,7 @@ class Engine:
         fields[descent.WEIGHT] = units * fields[descent.VALUE]
         fields[descent.GAIN], fields[descent.DECAY] = 1 / strengths, l2 * units / strengths
         fields[descent.CLIP] = strengths * coordinates.units / coordinates.scale
-        fields[descent.SLOT] = optimizer.defaults.get("initial_accumulator_value", 0)
+        fields[descent.SLOT] = optimizer._slot_start(optimizer.defaults)
         self._model = self.backend.place(model, device)
         self._shift = self.backend.place(
             blocks.shift_of(coordinates.origin - offset, columns - 1), device

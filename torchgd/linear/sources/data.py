@@ -230,7 +230,7 @@ class Data(Source):
 
     def native_chunks(self) -> Iterator[tuple[Any, Any, Floats | None, Index | None]]:
         """X, Y, weights and index in the forms that the dense CPU kernels read."""
-        if _is_native(self.X) and _is_native(self.Y):
+        if is_native(self.X) and is_native(self.Y):
             yield self.X, self.Y, self.weights, self.index
             return
         for part in self.split(_HOST_BLOCK // (self.features + self.targets) + 64):
@@ -288,10 +288,10 @@ def _centre_of(sample: Floats) -> Floats:
     return sample[0] + (sample - sample[0]).sum(0) / len(sample)
 
 
-def _is_native(array: Array) -> bool:
+def is_native(array: Array) -> bool:
     return isinstance(array, np.ndarray) and array.dtype in _NATIVE and array.flags.aligned
 
 
 def as_native(array: Array) -> Any:
     """`array` in a form that the CPU kernels read: itself, or else a float64 copy."""
-    return array if _is_native(array) else np.require(to_host(array), requirements="A")
+    return array if is_native(array) else np.require(to_host(array), requirements="A")
